@@ -1,0 +1,1 @@
+"""Imitation learning from a few demonstrations. Importing this package imports nothing else."""

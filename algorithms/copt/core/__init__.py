@@ -1,0 +1,1 @@
+"""The numerical core, on torch alone. Every tensor has a leading axis of runs that are trained as one model."""

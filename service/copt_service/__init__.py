@@ -1,0 +1,1 @@
+"""The experiment service: command line, Tune, MLflow, jobs and reports."""
