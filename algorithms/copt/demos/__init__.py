@@ -1,0 +1,1 @@
+"""Demonstrations: reading them from many formats, storing them, and checking them against a simulator."""

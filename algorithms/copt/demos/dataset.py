@@ -1,0 +1,272 @@
+"""Validated episodes, and the format we store them in."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from copt.demos.archives import Npz
+from copt.demos.limits import explained
+from copt.errors import InputError
+
+HEADER, VERSION = "copt_demos", 1
+TERMINATED, NOT_TERMINATED, UNKNOWN = 1, 0, -1
+_MEANING = {TERMINATED: True, NOT_TERMINATED: False, UNKNOWN: None}
+_CODE = {meaning: code for code, meaning in _MEANING.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """T steps. Action t belongs to observation t."""
+
+    obs: np.ndarray
+    """[T+1, d] float32, or [T, d] where the final observation was not recorded."""
+    action: np.ndarray
+    """[T, m] float32 in the environment's units, or [T] int64 if discrete."""
+    reward: np.ndarray | None = None
+    state: np.ndarray | None = None
+    """[len(obs), n]: the simulator's state."""
+    terminated: bool | None = False
+    """None: the file flags the end without saying whether it is a termination or a time limit."""
+
+
+class Transitions(NamedTuple):
+    """Complete transitions in time order. `last` marks each episode's last row."""
+
+    obs: np.ndarray
+    action: np.ndarray
+    next_obs: np.ndarray
+    terminated: np.ndarray
+    last: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Episodes(Sequence[Episode]):
+    """Episodes laid end to end, so that a million short ones cost what one long one does. Indexing gives views."""
+
+    obs: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray | None = None
+    state: np.ndarray | None = None
+    steps: np.ndarray
+    """[E]: actions in each episode."""
+    has_final: np.ndarray
+    """[E]: whether the episode has one more observation than actions."""
+    ending: np.ndarray
+    """[E]: TERMINATED, NOT_TERMINATED or UNKNOWN."""
+
+    def __post_init__(self) -> None:
+        if not len(self.steps) or not len(self.action):
+            raise InputError("There are no steps in the demonstrations.")
+        action = _matrix(self.action, "actions")
+        discrete = action.dtype.kind != "f" and action.shape[1] == 1
+        tidy = {
+            "obs": _matrix(self.obs, "observations").astype(np.float32, copy=False),
+            "action": action[:, 0].astype(np.int64, copy=False) if discrete else action.astype(np.float32, copy=False),
+            "steps": np.asarray(self.steps, np.int64),
+            "has_final": np.asarray(self.has_final, bool),
+            "ending": np.asarray(self.ending, np.int8),
+        }
+        if self.reward is not None:
+            tidy["reward"] = _matrix(self.reward, "rewards").astype(np.float32, copy=False).reshape(-1)
+        if self.state is not None:
+            tidy["state"] = _matrix(self.state, "simulator states")
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        described = self.steps.ndim == 1 and self.steps.shape == self.has_final.shape == self.ending.shape
+        if not described or self.steps.min() < 1 or self.steps.max() > len(action) or abs(self.ending).max() > 1:
+            raise InputError("The episode boundaries do not fit the data.")
+        steps, rows = self.step_edges[-1], self.obs_edges[-1]
+        for name, needed in ("action", steps), ("reward", steps), ("obs", rows), ("state", rows):
+            if name in tidy and len(tidy[name]) != needed:
+                raise InputError(f"The episodes need {needed} rows of {name}, but there are {len(tidy[name])}.")
+
+    @classmethod
+    def join(cls, parts: Sequence["Episode | Episodes"]) -> "Episodes":
+        """Lay single episodes or whole collections end to end. Rewards and states stay only if every part has them."""
+        if len(parts) == 1 and isinstance(parts[0], Episodes):
+            return parts[0]
+        if not parts:
+            raise InputError("There are no episodes in the demonstrations.")
+        columns = [vars(part) if isinstance(part, Episodes) else _columns(part) for part in parts]
+        joined: dict[str, Any] = {}
+        for name in (field.name for field in fields(cls)):
+            arrays = [column[name] for column in columns]
+            if any(array is None for array in arrays):
+                continue
+            if name == "action":  # one file's whole numbers may join another's fractions
+                arrays = [_matrix(array, "actions") for array in arrays]
+            try:
+                joined[name] = np.concatenate(arrays, dtype=np.float32 if name == "obs" else None)
+            except ValueError:
+                shapes = sorted({np.shape(array)[1:] for array in arrays})
+                raise InputError(f"Episodes disagree on the shape of one {name}: {shapes[:5]}.") from None
+        return cls(**joined)
+
+    @cached_property
+    def step_edges(self) -> np.ndarray:
+        """[E+1]: episode i holds rows step_edges[i]:step_edges[i+1] of `action` and `reward`."""
+        return np.concatenate([[0], np.cumsum(self.steps)])
+
+    @cached_property
+    def obs_edges(self) -> np.ndarray:
+        """[E+1]: the same for `obs` and `state`."""
+        return np.concatenate([[0], np.cumsum(self.steps + self.has_final)])
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: array for field in fields(self) if (array := getattr(self, field.name)) is not None}
+
+    def take(self, indices: np.ndarray) -> "Episodes":
+        """The episodes with these indices."""
+        steps = spans(self.step_edges[indices], self.steps[indices])
+        rows = spans(self.obs_edges[indices], (self.steps + self.has_final)[indices])
+        pick = {"obs": rows, "state": rows, "action": steps, "reward": steps}
+        return Episodes(**{name: array[pick.get(name, indices)] for name, array in self.arrays().items()})
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        i = range(len(self))[index]
+        if isinstance(i, range):
+            return [self[j] for j in i]
+        rows, steps = slice(*self.obs_edges[i : i + 2]), slice(*self.step_edges[i : i + 2])
+        reward = None if self.reward is None else self.reward[steps]
+        state = None if self.state is None else self.state[rows]
+        return Episode(self.obs[rows], self.action[steps], reward, state, _MEANING[self.ending[i]])
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Demos:
+    """A set of demonstrations and what is known of their origin."""
+
+    episodes: Episodes
+    format: str
+    action_repeat: int | None
+    """The repeat they were recorded at, where the file or the user says."""
+
+    def __init__(self, episodes: Sequence[Episode], format: str = "copt", action_repeat: int | None = None) -> None:
+        packed = episodes if isinstance(episodes, Episodes) else Episodes.join(list(episodes))
+        vars(self).update(episodes=packed, format=format, action_repeat=action_repeat)
+
+    @property
+    def obs_dim(self) -> int:
+        return self.episodes.obs.shape[1]
+
+    @property
+    def discrete(self) -> bool:
+        """Whether the actions are one column of whole numbers. Only the environment can say if they are choices."""
+        return self.episodes.action.ndim == 1
+
+    @property
+    def action_dim(self) -> int:
+        """Columns of one action: 1 if discrete."""
+        return 1 if self.discrete else self.episodes.action.shape[1]
+
+    @property
+    def num_transitions(self) -> int:
+        return len(self.episodes.obs) - len(self.episodes)
+
+    @property
+    def mean_return(self) -> float | None:
+        """The mean over episodes of the plain sum of stored rewards; None without finite rewards."""
+        if self.episodes.reward is None:
+            return None
+        mean = float(self.episodes.reward.sum(dtype=np.float64)) / len(self.episodes)
+        return mean if np.isfinite(mean) else None
+
+    def likely_terminated(self) -> np.ndarray:
+        """[E] bool, from the file alone: a flag of unknown meaning is a termination unless it falls on the time limit.
+
+        The longest length counts as the limit if it is round, shared by two episodes, or the only one.
+        """
+        steps, ending = self.episodes.steps, self.episodes.ending
+        longest = steps == steps.max()
+        is_limit = steps.max() % 50 == 0 or longest.sum() > 1 or len(steps) == 1
+        return (ending == TERMINATED) | ((ending == UNKNOWN) & ~(longest & is_limit))
+
+    def transitions(self) -> Transitions:
+        """Every step whose next observation was recorded. An end of unknown meaning is not a termination."""
+        episodes = self.episodes
+        counts = episodes.steps + episodes.has_final - 1
+        rows, steps = spans(episodes.obs_edges[:-1], counts), spans(episodes.step_edges[:-1], counts)
+        last = np.zeros(len(rows), bool)
+        last[np.cumsum(counts[counts > 0]) - 1] = True
+        terminated = last & np.repeat((episodes.ending == TERMINATED) & episodes.has_final, counts)
+        return Transitions(episodes.obs[rows], episodes.action[steps], episodes.obs[rows + 1], terminated, last)
+
+    def split(self, count: int) -> tuple["Demos", "Demos | None"]:
+        """The first `count` episodes, and the rest if there are any."""
+        total = len(self.episodes)
+        if not 1 <= count <= total:
+            raise InputError(f"Asked for {count} demonstrations, but there are {total}. Set num_demos in 1..{total}.")
+        if count == total:
+            return self, None
+        first, rest = (replace(self, episodes=self.episodes.take(part)) for part in np.split(np.arange(total), [count]))
+        return first, rest
+
+    def digest(self) -> str:
+        """SHA-256 of the episodes: the same for the same data, whichever format it came from."""
+        digest = hashlib.sha256()
+        for name, array in self.episodes.arrays().items():
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def save(self, file: str | Path | IO[bytes]) -> None:
+        """Write an npz file of plain arrays with a JSON header."""
+        if isinstance(file, str | Path):
+            path = Path(file)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+            try:
+                with partial.open("wb") as stream:
+                    self.save(stream)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            return
+        header = json.dumps({"version": VERSION, "format": self.format, "action_repeat": self.action_repeat})
+        np.savez(file, allow_pickle=False, **{HEADER: np.array(header)}, **self.episodes.arrays())
+
+    @classmethod
+    def load(cls, file: str | Path | IO[bytes]) -> "Demos":
+        """Read what `save` wrote."""
+        with explained(file if isinstance(file, str | Path) else "demonstrations"), Npz(file) as arrays:
+            if HEADER not in arrays:
+                raise InputError("This is not copt's own format. Convert it with `copt demos import`.")
+            header = json.loads(arrays[HEADER].item())
+            if header["version"] != VERSION:
+                raise InputError(f"It has format version {header['version']}; this copt reads {VERSION}. Upgrade copt.")
+            episodes = Episodes(**{name: arrays[name] for name in arrays if name != HEADER})
+            return cls(episodes, header["format"], header["action_repeat"])
+
+
+def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges starts[i] .. starts[i] + counts[i], end to end."""
+    rows = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    rows += np.arange(len(rows))
+    return rows
+
+
+def _matrix(values: Any, what: str) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
+        raise InputError(f"The {what} must be rows of numbers, not {array.dtype} of shape {array.shape}.")
+    return array.reshape(len(array), -1)
+
+
+def _columns(episode: Episode) -> dict[str, Any]:
+    steps, rows = len(episode.action), len(episode.obs)
+    if rows - steps not in (0, 1):
+        raise InputError(f"An episode of {steps} actions needs {steps} or {steps + 1} observations, not {rows}.")
+    return {**vars(episode), "steps": [steps], "has_final": [rows > steps], "ending": [_CODE[episode.terminated]]}

@@ -1,0 +1,78 @@
+"""What a user can say about a file of demonstrations, in YAML or on the command line."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from itertools import groupby
+from typing import Any
+
+from copt.errors import InputError
+
+Names = tuple[str, ...] | str | None
+
+
+def _option(metavar: str, help: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Every field is optional. Lists of names may be one comma-separated string, and may hold patterns (`state_*`)."""
+
+    format: str | None = _option("NAME", "the format, where the content does not settle it")
+    obs: Names = _option("NAMES", "columns or keys of the observation, in order")
+    action: Names = _option("NAMES", "columns or keys of the action, in order")
+    next_obs: Names = _option("NAMES", "columns or keys of the next observation")
+    reward: str | None = _option("NAME", "column of rewards")
+    episode: Names = _option("NAMES", "columns that identify a row's episode")
+    step: str | None = _option("NAME", "column that counts steps or time; an episode starts where it falls")
+    terminated: str | None = _option("NAME", "column that flags real terminations")
+    truncated: str | None = _option("NAME", "column that flags time limits")
+    done: str | None = _option("NAME", "column that flags an episode's end, of either kind")
+    subset: str | None = _option("NAME", "robomimic mask or Hugging Face split to read")
+    delimiter: str | None = _option("CHAR", "CSV field separator")
+    decimal: str | None = _option("CHAR", "CSV decimal mark")
+    encoding: str | None = _option("NAME", "CSV text encoding (default: UTF-8)")
+    column_order: tuple[int, ...] | str | None = _option("ORDER", "repair: file columns to take, as in 1-14,0,15-23")
+    action_offset: int = _option("N", "repair: observation t goes with the action stored in row t+N", 0)
+    action_repeat: int | None = _option("N", "repair: the action repeat that the data was recorded at")
+
+    def __post_init__(self) -> None:
+        for name in ("obs", "action", "next_obs", "episode"):
+            if (names := getattr(self, name)) is not None:
+                listed = names.split(",") if isinstance(names, str) else names
+                object.__setattr__(self, name, tuple(str(item).strip() for item in listed))
+        if self.column_order is not None:
+            order = _parse_order(self.column_order) if isinstance(self.column_order, str) else tuple(self.column_order)
+            object.__setattr__(self, "column_order", order)
+        if self.action_repeat is not None and self.action_repeat < 1:
+            raise InputError(f"action_repeat must be at least 1, not {self.action_repeat}.")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+
+
+def order_text(order: Sequence[int]) -> str:
+    """A value for `column_order`, written short: [1, 2, 3, 0] gives '1-3,0'."""
+    runs = ([column for _, column in run] for _, run in groupby(enumerate(order), lambda item: item[1] - item[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+
+
+def _parse_order(text: str) -> tuple[int, ...]:
+    runs = [re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", run) for run in text.split(",")]
+    if not all(run and int(run[1]) <= int(run[2] or run[1]) for run in runs):
+        raise InputError(f"column_order must list columns and rising ranges from 0, as in 1-14,0,15-23, not {text!r}.")
+    return tuple(column for run in runs if run for column in range(int(run[1]), int(run[2] or run[1]) + 1))
+
+
+def add_read_flags(parser: argparse.ArgumentParser) -> None:
+    """Give `parser` a flag for each field of ReadOptions."""
+    group = parser.add_argument_group("reading the demonstrations")
+    for option in fields(ReadOptions):
+        kind = int if option.metadata["metavar"] == "N" else str
+        flag = "--" + option.name.replace("_", "-")
+        group.add_argument(flag, dest=f"read_{option.name}", type=kind, default=option.default, **option.metadata)
+
+
+def options_from_flags(args: argparse.Namespace) -> ReadOptions:
+    return ReadOptions(**{option.name: getattr(args, f"read_{option.name}") for option in fields(ReadOptions)})
