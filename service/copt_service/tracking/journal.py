@@ -1,0 +1,82 @@
+"""The queue between a Tracker and its sender: events appended to one file, and a note of how far sending has got."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from copt.errors import InputError
+
+VERSION = 1
+Event = dict[str, Any]
+
+
+@dataclass
+class Progress:
+    """What the sender has done. It is only a shortcut: sending an event twice changes nothing."""
+
+    uri: str = ""
+    offset: int = 0
+    run_ids: dict[str, str] = field(default_factory=dict)
+    problem: str | None = None
+
+
+class Journal:
+    """`out/tracking/events.jsonl`, whose first line is a header, and `progress.json` beside it."""
+
+    def __init__(self, out: Path) -> None:
+        self.folder = out / "tracking"
+        self.events = self.folder / "events.jsonl"
+        self.log = self.folder / "sender.log"
+        self._progress = self.folder / "progress.json"
+        self._unwritten = b""
+
+    def open_for_writing(self, experiment: str, identity: str | None) -> None:
+        """Start the file, or cut off the half line that a kill or a full disk left."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self.events.open("a+b") as file:
+            file.seek(0)
+            size = file.truncate(file.read().rfind(b"\n") + 1)
+        if not size:
+            self.append({"version": VERSION, "id": identity or secrets.token_hex(16), "experiment": experiment})
+        elif self.header()["version"] != VERSION:
+            raise InputError(f"{self.events} was written by another version of copt. Use that version.")
+
+    def append(self, event: Event) -> None:
+        self._unwritten += json.dumps(event).encode() + b"\n"
+        self.write_pending()
+
+    def write_pending(self) -> bool:
+        """Write what a full disk has held back. True if nothing is left."""
+        with suppress(OSError), self.events.open("ab", buffering=0) as file:
+            self._unwritten = self._unwritten[file.write(self._unwritten) :]
+        return not self._unwritten
+
+    def header(self) -> Event:
+        with self.events.open("rb") as file:
+            return json.loads(file.readline())
+
+    def read(self, offset: int) -> Iterator[tuple[Event, int]]:
+        """The complete events from byte `offset` on, each with the offset after it."""
+        with self.events.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                offset += len(line)
+                yield json.loads(line), offset
+
+    def progress(self) -> Progress:
+        try:
+            return Progress(**json.loads(self._progress.read_bytes()))
+        except (OSError, ValueError):
+            return Progress()
+
+    def save(self, progress: Progress) -> None:
+        draft = self._progress.with_suffix(".new")
+        with suppress(OSError):
+            draft.write_text(json.dumps(asdict(progress)))
+            draft.replace(self._progress)
