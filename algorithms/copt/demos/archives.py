@@ -1,7 +1,87 @@
-"""NumPy's files, read within the limits."""
+"""NumPy's and PyTorch's files and compressed streams, read within the limits and without running their pickles."""
+
+import io
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
+
+from copt.demos.limits import spend
+from copt.demos.unpickle import unpickle
 
 
-def Npz(file):  # type: ignore[no-untyped-def]
-    return np.load(file, allow_pickle=False)
+def read_npy(stream: IO[bytes]) -> Any:
+    """An array, or the dict or list that `np.save` wrapped in one."""
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.hasobject:
+        if isinstance(stream, zipfile.ZipExtFile):
+            stream = inflate(stream)
+        array = unpickle(stream)
+        return array if array.ndim else array.item()
+    spend(prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1))
+    stream.seek(0)
+    array = npy.read_array(stream, allow_pickle=False)
+    return {name: array[name] for name in dtype.names} if dtype.names else array
+
+
+class Npz(Mapping[str, Any]):
+    """The arrays of an npz file. Each is read when asked for, and not kept."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
+
+    @cached_property
+    def branches(self) -> set[str]:
+        """Pickled observations and actions, which may be dicts. Other pickles (`infos`) stay closed unless named."""
+        return {
+            name for name in self if name.startswith(("obs", "next_obs", "state", "act")) and self._holds_objects(name)
+        }
+
+    def _holds_objects(self, name: str) -> bool:
+        with self._archive.open(self._members[name]) as stream:
+            return b"'|O'" in stream.read(64)
+
+    def __getitem__(self, name: str) -> Any:
+        with self._archive.open(self._members[name]) as stream:
+            return read_npy(stream)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+def read_torch(archive: zipfile.ZipFile, pickle_name: str) -> Any:
+    """What `torch.save` wrote, with tensors as arrays."""
+    storages: dict[str, bytes] = {}
+
+    def storage(key: str, dtype: np.dtype, count: int) -> np.ndarray:
+        if key not in storages:
+            member = archive.getinfo(f"{Path(pickle_name).parent}/data/{key}")
+            spend(member.file_size)
+            storages[key] = archive.read(member)
+        return np.frombuffer(storages[key], dtype, count)
+
+    with archive.open(pickle_name) as stream:
+        return unpickle(inflate(stream), storage)
+
+
+def inflate(stream: Any) -> io.BytesIO:
+    """All of a decompressing stream, whose size is not known until it ends."""
+    content = io.BytesIO()
+    while block := stream.read(2**20):
+        spend(len(block))
+        content.write(block)
+    content.seek(0)
+    return content

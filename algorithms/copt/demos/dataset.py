@@ -3,16 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 
 from copt.demos.archives import Npz
-from copt.demos.limits import explained
+from copt.demos.limits import allowance, explained
 from copt.errors import InputError
 
 HEADER, VERSION = "copt_demos", 1
@@ -153,10 +154,18 @@ class Demos:
     format: str
     action_repeat: int | None
     """The repeat they were recorded at, where the file or the user says."""
+    notes: tuple[str, ...]
+    """What the reader assumed, for the user to see. Not stored."""
 
-    def __init__(self, episodes: Sequence[Episode], format: str = "copt", action_repeat: int | None = None) -> None:
+    def __init__(
+        self,
+        episodes: Sequence[Episode],
+        format: str = "copt",
+        action_repeat: int | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
         packed = episodes if isinstance(episodes, Episodes) else Episodes.join(list(episodes))
-        vars(self).update(episodes=packed, format=format, action_repeat=action_repeat)
+        vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
 
     @property
     def obs_dim(self) -> int:
@@ -241,14 +250,19 @@ class Demos:
     @classmethod
     def load(cls, file: str | Path | IO[bytes]) -> "Demos":
         """Read what `save` wrote."""
-        with explained(file if isinstance(file, str | Path) else "demonstrations"), Npz(file) as arrays:
-            if HEADER not in arrays:
-                raise InputError("This is not copt's own format. Convert it with `copt demos import`.")
-            header = json.loads(arrays[HEADER].item())
-            if header["version"] != VERSION:
-                raise InputError(f"It has format version {header['version']}; this copt reads {VERSION}. Upgrade copt.")
-            episodes = Episodes(**{name: arrays[name] for name in arrays if name != HEADER})
-            return cls(episodes, header["format"], header["action_repeat"])
+        with explained(file if isinstance(file, str | Path) else "demonstrations"), ZipFile(file) as archive:
+            with allowance(sum(member.compress_size for member in archive.infolist())):
+                return cls.from_arrays(Npz(archive))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Demos":
+        if HEADER not in arrays:
+            raise InputError("This is not copt's own format. Convert it with `copt demos import`.")
+        header = json.loads(arrays[HEADER].item())
+        if header["version"] != VERSION:
+            raise InputError(f"It has format version {header['version']}; this copt reads {VERSION}. Upgrade copt.")
+        episodes = Episodes(**{name: arrays[name] for name in arrays if name != HEADER})
+        return cls(episodes, header["format"], header["action_repeat"])
 
 
 def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

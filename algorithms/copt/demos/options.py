@@ -30,16 +30,22 @@ class ReadOptions:
     terminated: str | None = _option("NAME", "column that flags real terminations")
     truncated: str | None = _option("NAME", "column that flags time limits")
     done: str | None = _option("NAME", "column that flags an episode's end, of either kind")
-    subset: str | None = _option("NAME", "robomimic mask or Hugging Face split to read")
+    subset: str | None = _option("NAME", "the robomimic mask or RLlib policy to read")
     delimiter: str | None = _option("CHAR", "CSV field separator")
     decimal: str | None = _option("CHAR", "CSV decimal mark")
     encoding: str | None = _option("NAME", "CSV text encoding (default: UTF-8)")
     column_order: tuple[int, ...] | str | None = _option("ORDER", "repair: file columns to take, as in 1-14,0,15-23")
     action_offset: int = _option("N", "repair: observation t goes with the action stored in row t+N", 0)
     action_repeat: int | None = _option("N", "repair: the action repeat that the data was recorded at")
+    action_units: str | None = _option(
+        "UNITS", "repair: `normalized` if actions are in [-1, 1], not the environment's units"
+    )
+    tolerate: Names = _option(
+        "KINDS", "repair: go on despite non_finite (drops episodes), action_bounds (clips), dynamics"
+    )
 
     def __post_init__(self) -> None:
-        for name in ("obs", "action", "next_obs", "episode"):
+        for name in ("obs", "action", "next_obs", "episode", "tolerate"):
             if (names := getattr(self, name)) is not None:
                 listed = names.split(",") if isinstance(names, str) else names
                 object.__setattr__(self, name, tuple(str(item).strip() for item in listed))
@@ -48,6 +54,8 @@ class ReadOptions:
             object.__setattr__(self, "column_order", order)
         if self.action_repeat is not None and self.action_repeat < 1:
             raise InputError(f"action_repeat must be at least 1, not {self.action_repeat}.")
+        if self.action_units not in (None, "normalized"):
+            raise InputError(f"action_units must be `normalized` or left out, not {self.action_units!r}.")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}.")
 
@@ -61,7 +69,7 @@ def order_text(order: Sequence[int]) -> str:
 def _parse_order(text: str) -> tuple[int, ...]:
     runs = [re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", run) for run in text.split(",")]
     if not all(run and int(run[1]) <= int(run[2] or run[1]) for run in runs):
-        raise InputError(f"column_order must list columns and rising ranges from 0, as in 1-14,0,15-23, not {text!r}.")
+        raise InputError(f"column_order must list columns from 0, as in 1-14,0,15-23, not {text!r}.")
     return tuple(column for run in runs if run for column in range(int(run[1]), int(run[2] or run[1]) + 1))
 
 

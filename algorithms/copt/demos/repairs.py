@@ -10,7 +10,7 @@ from copt.errors import InputError
 
 
 def repair(demos: Demos, options: ReadOptions) -> Demos:
-    """Apply `column_order`, `action_offset` and `action_repeat`."""
+    """Apply `column_order`, `action_offset` and `action_repeat`. The other repairs need the environment."""
     episodes = demos.episodes
     if options.column_order is not None:
         order = np.array(options.column_order, np.int64)
@@ -19,7 +19,7 @@ def repair(demos: Demos, options: ReadOptions) -> Demos:
         episodes = replace(episodes, obs=episodes.obs.take(order, axis=1))
     if options.action_offset:
         episodes = shift_actions(episodes, options.action_offset)
-    return Demos(episodes, demos.format, options.action_repeat or demos.action_repeat)
+    return replace(demos, episodes=episodes, action_repeat=options.action_repeat or demos.action_repeat)
 
 
 def shift_actions(episodes: Episodes, offset: int) -> Episodes:

@@ -1,0 +1,177 @@
+"""The one step that turns any format's rows into episodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from copt.demos.dataset import NOT_TERMINATED, TERMINATED, UNKNOWN, Episodes
+from copt.errors import InputError
+
+
+@dataclass(kw_only=True)
+class Rows:
+    """Steps in the file's order, with whatever the file says about where episodes end."""
+
+    obs: np.ndarray
+    """A row for each step, and perhaps one more for each episode."""
+    action: np.ndarray
+    next_obs: np.ndarray | None = None
+    reward: np.ndarray | None = None
+    state: np.ndarray | None = None
+    terminated: np.ndarray | None = None
+    truncated: np.ndarray | None = None
+    done: np.ndarray | None = None
+    """An end of either kind."""
+    first: np.ndarray | None = None
+    episode: np.ndarray | None = None
+    """An integer shared by the rows of one episode."""
+    step: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+    """[E]: steps in each episode, where the file stores them apart."""
+    has_final: np.ndarray | None = None
+    """[E], with `lengths`: which episodes have the extra observation."""
+    notes: list[str] = field(default_factory=list)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        names = (column.name for column in fields(self) if column.name not in ("lengths", "has_final", "notes"))
+        return {name: values for name in names if (values := getattr(self, name)) is not None}
+
+
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    """The rows of several files as one, for formats that let an episode run on into the next file."""
+    if len(parts) == 1:
+        return parts[0]
+    names = set.intersection(*(set(part.columns()) for part in parts))
+    joined: dict[str, Any] = {}
+    for name in names:
+        joined[name] = np.concatenate([vars(part).pop(name) for part in parts])
+    return Rows(**joined, notes=[note for part in parts for note in part.notes])
+
+
+def cut(rows: Rows) -> Episodes:
+    """Cut `rows` into episodes, consuming it to save memory. No observation is paired with one across a reset."""
+    count = len(rows.action)
+    if not count:
+        raise InputError("There are no steps in the demonstrations.")
+    for name, values in rows.columns().items():
+        needed = len(rows.obs) if name in ("obs", "state") else count
+        if len(values) != needed:
+            raise InputError(f"There are {len(values)} rows of {name}, but {needed} are needed.")
+    if rows.episode is not None and rows.lengths is None and len(rows.obs) == count:
+        _regroup(rows, rows.episode)
+    is_last = _last_steps(rows)
+    ends = np.flatnonzero(is_last)
+    steps = np.diff(ends, prepend=-1)
+    ending = _endings(rows, ends, steps)
+    extra = len(rows.obs) - count
+    has_final = np.full(len(ends), extra > 0)
+    if extra and rows.has_final is not None:
+        has_final = rows.has_final
+    if extra != has_final.sum():
+        raise InputError(
+            f"{count} actions in {len(ends)} episode(s) need {count} or {count + len(ends)} observations, "
+            f"but there are {len(rows.obs)}."
+        )
+    if not extra and rows.action.dtype.kind == "f" and steps.min() > 1 and np.isnan(rows.action[ends]).all():
+        # A log that closes each episode with a row holding only the final observation.
+        ending = np.where(ending == NOT_TERMINATED, _endings(rows, ends - 1, steps - 1), ending)
+        rows.action, rows.reward = rows.action[~is_last], None if rows.reward is None else rows.reward[~is_last]
+        steps, has_final = steps - 1, ~has_final
+    elif not extra and rows.next_obs is not None:
+        final, rows.next_obs, rows.state = rows.next_obs[ends], None, None
+        rows.obs, has_final = np.insert(rows.obs, ends + 1, final, axis=0), ~has_final
+    return Episodes(
+        obs=rows.obs,
+        action=rows.action,
+        reward=rows.reward,
+        state=rows.state,
+        steps=steps,
+        has_final=has_final,
+        ending=ending,
+    )
+
+
+def _regroup(rows: Rows, ids: np.ndarray) -> None:
+    """Bring each episode's rows together and in order: parallel environments interleave them."""
+    same = ids[1:] == ids[:-1]
+    run_ids = ids[np.flatnonzero(np.r_[True, ~same])]
+    step = rows.step if rows.step is not None and rows.step.dtype.kind in "iu" else None
+    if len(np.unique(run_ids)) == len(run_ids) and (step is None or not (same & (step[1:] < step[:-1])).any()):
+        return
+    if rows.step is None and rows.next_obs is None and 2 * len(run_ids) <= len(ids):
+        return  # logs joined end to end reuse their ids, and nothing here could part them again
+    _, first_row, group = np.unique(ids, return_index=True, return_inverse=True)
+    order = np.argsort(first_row[group], kind="stable")
+    if step is not None:
+        by_step = np.lexsort((step, first_row[group]))
+        if not ((np.diff(group[by_step]) == 0) & (np.diff(step[by_step]) == 0)).any():
+            order = by_step
+    for name in list(rows.columns()):
+        setattr(rows, name, getattr(rows, name)[order])
+
+
+def _last_steps(rows: Rows) -> np.ndarray:
+    """[N] bool. Flags cut only where nothing else names the episodes: some formats raise them on every success."""
+    is_last = np.zeros(len(rows.action), bool)
+    is_last[-1] = True
+    flags = [flag for flag in (rows.terminated, rows.truncated, rows.done) if flag is not None]
+    aligned = len(rows.obs) == len(rows.action)
+    if rows.lengths is not None:
+        is_last[np.cumsum(rows.lengths) - 1] = True
+    elif rows.episode is not None:
+        is_last[:-1] = rows.episode[1:] != rows.episode[:-1]
+    else:
+        for flag in flags:
+            is_last |= flag
+        if rows.first is not None:
+            is_last[:-1] |= rows.first[1:]
+        elif not flags and rows.step is None and rows.next_obs is None and aligned:
+            rows.notes.append("Nothing marks where episodes end, so a file is one episode. See --episode and --done.")
+    if rows.step is not None and rows.lengths is None:
+        is_last[:-1] |= rows.step[1:] < rows.step[:-1]
+        if rows.step.dtype.kind in "iu" and 2 * (counting := np.diff(rows.step) == 1).sum() > len(counting):
+            _cut_also(rows, is_last, ~counting, "the step count skips or repeats")
+    if rows.next_obs is not None and aligned:
+        _cut_also(rows, is_last, _differ(rows.next_obs[:-1], rows.obs[1:]), "a next observation is not the next row's")
+    return is_last
+
+
+def _cut_also(rows: Rows, is_last: np.ndarray, breaks: np.ndarray, reason: str) -> None:
+    if count := (breaks & ~is_last[:-1]).sum():
+        is_last[:-1] |= breaks
+        rows.notes.append(f"Cut {count} more time(s), where {reason}.")
+
+
+def _differ(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """[N] bool: rows that differ by more than rounding. A NaN is for the check to report, not a reset."""
+    if left.shape != right.shape:
+        raise InputError(f"Next observations have {left.shape[1]} columns, but observations have {right.shape[1]}.")
+    differ = np.zeros(len(left), bool)
+    size = max(1, 2**18 // left.shape[1])  # in blocks, to keep the temporaries small
+    with np.errstate(invalid="ignore", over="ignore"):
+        for start in range(0, len(left), size):
+            a, b = left[start : start + size], right[start : start + size]
+            differ[start : start + size] = (abs(a - b) > 1e-6 + 1e-5 * abs(b)).any(axis=1)
+    return differ
+
+
+def _endings(rows: Rows, ends: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    ending = np.full(len(ends), NOT_TERMINATED, np.int8)
+    if rows.terminated is not None:
+        ending[rows.terminated[ends]] = TERMINATED
+    elif rows.done is not None and rows.truncated is not None:
+        ending[rows.done[ends] & ~rows.truncated[ends]] = TERMINATED
+    elif rows.done is not None and not _marks_goals(rows, ends[rows.done[ends]], steps[rows.done[ends]]):
+        went_on = (steps > 1) & rows.done[ends - 1]  # the episode outlived the flag, so it means success
+        ending[rows.done[ends] & ~went_on] = UNKNOWN
+    return ending
+
+
+def _marks_goals(rows: Rows, ends: np.ndarray, steps: np.ndarray) -> bool:
+    """Whether every flagged row is followed by its own observation: one unbroken walk, as in D4RL's mazes."""
+    inner = ends[(ends < len(rows.action) - 1) & (steps > 1)]
+    if len(rows.obs) != len(rows.action) or len(inner) < 2:
+        return False
+    return bool((rows.obs[inner] == rows.obs[inner + 1]).all() and (rows.obs[inner] != rows.obs[inner - 1]).any())

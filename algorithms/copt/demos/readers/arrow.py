@@ -1,0 +1,128 @@
+"""Parquet and Arrow files as mappings of columns. Each is converted when asked for, a batch at a time."""
+
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from copt.demos.limits import spend
+
+_BATCH_VALUES = 2**17
+
+
+class Table(Mapping[str, Any]):
+    """A struct's members are columns of their own, named 'struct/member'."""
+
+    branches = ()
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._schema = schema
+        self._paths = {"/".join(path): path for field in schema for path in _leaves(field)}
+
+    def _batches(self, name: str) -> Iterator[pa.Array]:
+        raise NotImplementedError
+
+    def holds_text(self, name: str) -> bool:
+        return str(self._schema.field(name).type) in ("string", "large_string", "binary", "large_binary")
+
+    def arrays(self, name: str) -> Iterator[pa.Array]:
+        top, *members = self._paths[name]
+        for array in self._batches(top):
+            for member in members:
+                array = array.field(member)
+            if len(array):
+                yield array
+
+    def __getitem__(self, name: str) -> Any:
+        pieces = [_to_numpy(array) for array in self.arrays(name)]
+        pa.default_memory_pool().release_unused()
+        if all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
+            return np.concatenate(pieces) if pieces else np.empty(0)
+        return [row for piece in pieces for row in piece]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+class Parquet(Table):
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        super().__init__(self._file.schema_arrow)
+
+    def _batches(self, name: str) -> Iterator[pa.Array]:
+        meta = self._file.metadata
+        leaves = [i for i, path in enumerate(self._file.reader.column_paths) if path[0] == name]
+        chunks = [meta.row_group(group).column(i) for group in range(meta.num_row_groups) for i in leaves]
+        size = sum(max(4 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
+        spend(size)
+        rows = max(1, 4 * _BATCH_VALUES * meta.num_rows // max(size, 1))
+        for batch in self._file.reader.iter_batches(rows, range(meta.num_row_groups), leaves, use_threads=False):
+            spend(batch.nbytes - 16 * _BATCH_VALUES)  # dictionary-coded text can be far larger than declared
+            yield batch.column(0)
+
+
+class Ipc(Table):
+    """Either Arrow format: Minari writes files, Hugging Face streams."""
+
+    def __init__(self, stream: IO[bytes], *, is_file: bool) -> None:
+        self._stream, self._open = stream, pa.ipc.open_file if is_file else pa.ipc.open_stream
+        super().__init__(self._open(stream).schema)
+        self._small: pa.Table | None = None
+        if stream.seek(0, 2) < 2**22:  # one pass for all columns
+            self._small = pa.Table.from_batches(self._read([]), self._schema)
+
+    def _read(self, fields: list[int]) -> Iterator[pa.RecordBatch]:
+        self._stream.seek(0)
+        reader = self._open(self._stream, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
+        is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+            spend(max(batch.nbytes, batch.num_rows))
+            batch.validate(full=True)  # the offsets come from the file
+            yield batch
+
+    def _batches(self, name: str) -> Iterator[pa.Array]:
+        if self._small is not None:
+            return iter(self._small[name].chunks)
+        return (batch.column(0) for batch in self._read([self._schema.get_field_index(name)]))
+
+
+def _leaves(field: pa.Field) -> Iterator[tuple[str, ...]]:
+    if pa.types.is_struct(field.type):
+        yield from ((field.name, *path) for member in field.type for path in _leaves(member))
+    else:
+        yield (field.name,)
+
+
+def _to_numpy(array: pa.Array) -> Any:
+    """An array; or a list of arrays, where the rows are lists of different lengths."""
+    if isinstance(array, pa.ExtensionArray):
+        return _to_numpy(array.storage)
+    if pa.types.is_dictionary(array.type):
+        return _to_numpy(array.dictionary_decode())
+    if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        values = _to_numpy(array.flatten())
+        if isinstance(array, pa.FixedSizeListArray):
+            sizes = np.full(len(array), array.type.list_size)
+        else:
+            sizes = np.diff(_to_numpy(array.offsets))
+        if array.null_count:
+            sizes[_to_numpy(array.is_null())] = 0
+        if isinstance(values, np.ndarray) and len(sizes) and (sizes == sizes[0]).all():
+            return values.reshape(len(array), sizes[0], *values.shape[1:])
+        return [values[end - size : end] for size, end in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)]
+    if not array.null_count and (pa.types.is_floating(array.type) or pa.types.is_integer(array.type)):
+        return np.from_dlpack(array)  # `to_numpy` would import pandas: half a second and 50 MB
+    if not array.null_count and pa.types.is_boolean(array.type):
+        return np.from_dlpack(array.cast(pa.uint8())).view(bool)
+    if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
+        coded = array.dictionary_encode(null_encoding="encode")  # labels repeat, so make each string once
+        return np.array(coded.dictionary.to_pylist(), object)[_to_numpy(coded.indices)]
+    return array.to_numpy(zero_copy_only=False)

@@ -1,0 +1,213 @@
+"""CSV and its relatives, as people and spreadsheets save them."""
+
+import csv
+import io
+import re
+from itertools import islice
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from copt.demos.limits import MAX_WIDTH, spend
+from copt.demos.options import ReadOptions
+from copt.demos.readers.roles import assign_roles
+from copt.errors import InputError
+
+_HEAD_LINES, _LINE_CHARS = 200, 2**20
+_NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "": "nan"}
+
+
+class _Shape(NamedTuple):
+    delimiter: str
+    names: list[str]
+    skip: int
+    """Lines before the data."""
+    headed: bool
+    width: int
+
+
+def read_delimited(stream: IO[bytes], options: ReadOptions) -> Any:
+    """The columns that have a role; or, for a file with no header and no options, one array."""
+    try:
+        text = io.TextIOWrapper(stream, options.encoding or "utf-8-sig", errors="backslashreplace")
+    except LookupError:
+        raise InputError(f"Unknown encoding {options.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+    head = list(islice(iter(lambda: text.readline(_LINE_CHARS), ""), _HEAD_LINES))
+    if any("\0" in line for line in head):
+        raise InputError("This is neither a format we know nor UTF-8 text. For UTF-16 text, use --encoding utf-16.")
+    if max(map(len, head), default=0) >= _LINE_CHARS:
+        raise InputError(f"A line is longer than the limit of {_LINE_CHARS:,} characters.")
+    shape = _find_shape(head, options)
+    bare = not shape.headed and not (options.obs or options.action)
+    roles = {"obs": shape.names} if bare else assign_roles(shape.names, options)
+    text.seek(0)
+    lines, last = 0, ""
+    for lines, line in enumerate(text, 1):  # noqa: B007
+        last = line
+    spend(8 * lines * shape.width)
+    if not last.endswith("\n") and 0 < len(_cells([last], shape.delimiter)[0]) < len(shape.names) and last.strip():
+        raise InputError(
+            f"Line {lines} has too few fields: the file looks truncated. Remove the line or copy it again."
+        )
+    text.seek(0)
+    for _ in range(shape.skip):
+        text.readline()
+    frame = _frame(text, shape)
+    wanted = {name: role for role, names in roles.items() for name in names}
+    if twice := [name for name in wanted if shape.names.count(name) > 1]:
+        raise InputError(f"Two columns are named {twice[0]!r}. Rename one.")
+    cells = {name: frame[i].rename(name) for i, name in enumerate(shape.names) if name in wanted}
+    decimal = options.decimal or _decimal_mark([cells[name] for name in cells if wanted[name] != "episode"])
+    columns = {name: _column(column, wanted[name], decimal, options) for name, column in cells.items()}
+    return np.column_stack(list(columns.values())) if bare else columns
+
+
+def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
+    if delimiter == " ":
+        return [[cell.strip('"') for cell in line.split()] for line in lines]
+    return [next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
+
+
+def _find_shape(head: list[str], options: ReadOptions) -> _Shape:
+    """The delimiter that yields the most rows of numbers, and the header: the last line above them that names columns."""
+    if (given := options.delimiter and {"tab": "\t", "\\t": "\t"}.get(options.delimiter, options.delimiter)) and len(
+        given
+    ) > 1:
+        raise InputError(f"delimiter must be one character, or `tab`, not {given!r}.")
+
+    def share(cells: list[str]) -> float:
+        filled = [cell for cell in cells if cell.strip()]
+        return sum(bool(_NUMBER.fullmatch(cell)) for cell in filled) / max(len(filled), 1)
+
+    def fit(delimiter: str) -> tuple[bool, float]:
+        rows = _cells(head, delimiter)
+        return any(_names_roles(cells, options) for cells in rows[:50]), sum(
+            share(cells) for cells in rows if cells[1:]
+        )
+
+    delimiter = given or max("\t;,| ", key=fit)
+    rows = _cells(head, delimiter)
+    header = next((i for i, cells in enumerate(rows[:50]) if share(cells) < 0.5 and _names_roles(cells, options)), None)
+    first = next((i for i, cells in enumerate(rows) if share(cells) >= 0.5 and i > (header or -1)), len(rows))
+    width = max(map(len, rows[first:]), default=0)
+    if header is None:  # only to name the columns in the error, unless there are none
+        header = next((i for i in reversed(range(first)) if 2 * len(rows[i]) > width and any(rows[i])), None)
+    if header is None:
+        used = max((i + 1 for cells in rows[first:] for i, cell in enumerate(cells) if cell), default=0)
+        names, skip = [str(i) for i in range(used)], first
+    else:
+        names, skip = [cell.strip() for cell in rows[header]], header + 1
+        names[0] = names[0].lstrip("#\ufeff ")  # np.savetxt writes its header as a comment
+        if delimiter == " " and not names[0]:
+            del names[0]
+        while names and not names[-1]:
+            names.pop()
+    if max(width, len(names)) > MAX_WIDTH:
+        raise InputError(f"There are more columns than the limit of {MAX_WIDTH:,}.")
+    return _Shape(delimiter, names, skip, header is not None, max(width, len(names), 1))
+
+
+def _names_roles(cells: list[str], options: ReadOptions) -> bool:
+    if not 1 < len(cells) <= MAX_WIDTH or all(_NUMBER.fullmatch(cell) for cell in cells):
+        return False
+    try:
+        return bool(assign_roles([cell.strip("#\ufeff ") for cell in cells], options))
+    except InputError:
+        return False
+
+
+def _frame(text: IO[str], shape: _Shape) -> pd.DataFrame:
+    """The rows that are not blank, indexed by their line in the file."""
+    try:
+        frame = pd.read_csv(
+            text,
+            sep=r"\s+" if shape.delimiter == " " else shape.delimiter,
+            header=None,
+            names=range(shape.width),
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        cause = re.sub(r"line (\d+)", lambda found: f"line {int(found[1]) + shape.skip}", str(error).split(": ")[-1])
+        raise InputError(f"{cause.strip()}. Check that line's delimiters and quotes.") from None
+    frame.index += shape.skip + 1
+    frame = frame.dropna(how="all")
+    if frame.empty:
+        raise InputError("There are no rows of data.")
+    if (beyond := frame.iloc[:, len(shape.names) :].notna().any(axis=1)).any():
+        raise InputError(
+            f"Line {beyond.idxmax()} has more fields than the header's {len(shape.names)}. "
+            "If its numbers have decimal commas, save the file with semicolons between fields."
+        )
+    return frame
+
+
+def _decimal_mark(columns: list[pd.Series]) -> str:
+    """A comma, if some value can only be read that way. 1,234 alone could be either, so we ask."""
+    doubtful = None
+    for column in columns:
+        if column.dtype.kind == "O":
+            cells = column.astype(str).str.strip()
+            commas = cells[cells.str.fullmatch(r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?")]
+            if not commas.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():
+                return ","
+            doubtful = commas if len(commas) else doubtful
+    if doubtful is not None:
+        raise InputError(
+            f"Line {doubtful.index[0]}, column {doubtful.name!r}: is the comma in {doubtful.iloc[0]!r} a decimal mark? "
+            "If so use --decimal ','; if it groups thousands, use --decimal '.'."
+        )
+    return "."
+
+
+def _column(cells: pd.Series, role: str, decimal: str, options: ReadOptions) -> np.ndarray:
+    if role == "episode" and cells.isna().any():
+        raise InputError(f"Line {cells.isna().idxmax()} has no {cells.name!r}. Every row must name its episode.")
+    if role == "episode" and cells.dtype.kind == "O":
+        return cells.astype(str).str.strip().to_numpy(object)
+    if cells.dtype.kind == "f" and decimal == "," and (dotted := cells.dropna() % 1 != 0).any():
+        raise _not_a_number(cells.astype(str), dotted.idxmax(), decimal)
+    if cells.dtype.kind == "O":
+        try:
+            return _parse(cells, decimal)
+        except InputError:
+            if role != "step" or options.step:  # a column of dates may be called `time`
+                raise
+            return cells.to_numpy(object)
+    return _narrow(cells.to_numpy())
+
+
+def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
+    """A column that the parser took for text: decimal commas, grouped digits, words for flags, or a vector a cell."""
+    text = cells.fillna("").astype(str).str.strip()
+    if text.str.match(r"[\[(]").all():
+        vectors = text.str.replace(r"[\[\](),]", " ", regex=True).str.split(expand=True)
+        if (short := vectors.isna().any(axis=1)).any():
+            raise InputError(f"Line {short.idxmax()}, column {cells.name!r}: the vector is shorter than the others.")
+        return np.column_stack([_parse(vectors[i].rename(cells.name), ".") for i in vectors])
+    group = "." if decimal == "," else ","
+    plain = text.str.lower().replace(_WORDS).str.replace("\u2212", "-")
+    grouped = plain.str.fullmatch(f"[-+]?[1-9]\\d{{0,2}}([{group} '\u00a0\u202f]\\d{{3}})+([{decimal}]\\d*)?")
+    plain = plain.mask(grouped, plain.str.replace(f"[{group} '\u00a0\u202f]", "", regex=True))
+    values = pd.to_numeric(plain.str.replace(decimal, "."), errors="coerce").to_numpy(float)
+    bad = (np.isnan(values) & (plain != "nan")) | plain.str.contains(group, regex=False)
+    if bad.any():
+        raise _not_a_number(text, bad.idxmax(), decimal)
+    return _narrow(values)
+
+
+def _not_a_number(text: pd.Series, line: Any, decimal: str) -> InputError:
+    return InputError(
+        f"Line {line}, column {text.name!r}: {text[line][:40]!r} is not a number with {decimal!r} as its decimal mark. "
+        "Correct or remove the line, or see --decimal."
+    )
+
+
+def _narrow(values: np.ndarray) -> np.ndarray:
+    """Whole numbers as integers, since 1 and 1.0 are the same to a spreadsheet."""
+    if values.dtype.kind == "f" and (abs(values) < 2**53).all() and (values % 1 == 0).all():
+        return values.astype(np.int64)
+    return values

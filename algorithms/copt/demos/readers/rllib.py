@@ -1,0 +1,140 @@
+"""RLlib's offline data: JSON batches, and Parquet with a row for each step or for each episode."""
+
+import io
+from binascii import a2b_base64
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import lz4.frame
+import msgpack
+import numpy as np
+
+from copt.demos.archives import inflate
+from copt.demos.cutting import Rows
+from copt.demos.limits import spend
+from copt.demos.options import ReadOptions
+from copt.demos.readers.columns import Columns, numbers
+from copt.demos.readers.gather import gather
+from copt.demos.readers.roles import assign_roles
+from copt.demos.unpickle import unpickle
+from copt.errors import InputError, unknown
+
+_PACKED = ("obs", "new_obs", "actions")
+_SHORT = 2**12  # LZ4 expands at most 255 times, so such cells can be opened without counting as they go
+
+
+def read_batches(lines: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
+    """One SampleBatch a line. A line may hold several episodes, or part of one."""
+    return _join((_batch(line, options) for line in lines), options)
+
+
+def read_episodes(table: Any, options: ReadOptions) -> Rows:
+    """One msgpack cell for each episode, or for each chunk of one."""
+    return _join((_chunk(cell) for array in table.arrays("item") for cell in array.to_pylist()), options)
+
+
+def read_steps(table: Any, options: ReadOptions) -> Rows:
+    packed = [name for name in _PACKED if name in table and table.holds_text(name)]
+    columns = {
+        name: np.concatenate([_unpack_all(cells.to_pylist()) for cells in table.arrays(name)]) for name in packed
+    }
+    return gather(ChainMap(columns, table), _by_agent(table, options), by_episode=False)
+
+
+def _by_agent(columns: Mapping[str, Any], options: ReadOptions) -> ReadOptions:
+    """Agents share an episode's id."""
+    if "agent_index" in columns and "eps_id" in columns and not options.episode:
+        return replace(options, episode=("eps_id", "agent_index"))
+    return options
+
+
+def _join(batches: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
+    pieces: dict[str, list[np.ndarray]] = {}
+    for batch in map(Columns, filter(None, batches)):
+        if not pieces:
+            options = _by_agent(batch, options)
+            pieces = {name: [] for names in assign_roles(batch, options).values() for name in names}
+        for name, arrays in pieces.items():
+            arrays.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
+    return gather({name: np.concatenate(pieces.pop(name)) for name in list(pieces)}, options, by_episode=False)
+
+
+def _batch(line: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:
+    if policies := line.get("policy_batches"):
+        if options.subset is None and len(policies) > 1:
+            raise InputError(f"There is data of several policies. Choose one with --subset: {', '.join(policies)}.")
+        if (name := options.subset or next(iter(policies))) not in policies:
+            raise unknown("policy", name, policies)
+        line = policies[name]
+    columns = dict(line)
+    for name in _PACKED:
+        if isinstance(cell := columns.get(name), str):
+            columns[name] = _unpack(cell)
+        elif isinstance(cell, list) and cell and isinstance(cell[0], str):
+            columns[name] = _unpack_all(cell)
+    return columns
+
+
+def _unpack(cell: str) -> Any:
+    """Base64 of LZ4 of a pickle."""
+    return unpickle(inflate(lz4.frame.open(io.BytesIO(a2b_base64(cell)))))
+
+
+def _unpack_all(cells: list[str]) -> np.ndarray:
+    """An array a cell. Pickles that differ from the first only in the array's own bytes need no unpickling."""
+    first = numbers(_unpack(cells[0]), "a packed cell")
+    if max(map(len, cells)) < _SHORT:
+        pickles = list(map(lz4.frame.decompress, map(a2b_base64, cells)))
+        for opcode, digits in (b"C", 1), (b"B", 4), (b"\x96", 8):  # the ways to announce bytes
+            lead = opcode + first.nbytes.to_bytes(8, "little")[:digits]
+            if (at := pickles[0].find(lead + first.tobytes())) < 0 or len(set(map(len, pickles))) > 1:
+                continue
+            raw = np.frombuffer(b"".join(pickles), np.uint8).reshape(len(cells), -1)
+            start, end = at + len(lead), at + len(lead) + first.nbytes
+            if (raw[:, :start] == raw[0, :start]).all() and (raw[:, end:] == raw[0, end:]).all():
+                spend(first.nbytes * len(cells))
+                return raw[:, start:end].copy().view(first.dtype).reshape(-1, *first.shape)
+    return numbers([_unpack(cell) for cell in cells], "a packed column")
+
+
+def _chunk(cell: bytes) -> dict[str, Any]:
+    """The steps in a `SingleAgentEpisode`'s state. Its infos may hold pickles, and are skipped undecoded."""
+    unpacker = msgpack.Unpacker(io.BytesIO(cell), strict_map_key=False, max_buffer_size=len(cell))
+    state = {}
+    for _ in range(unpacker.read_map_header()):
+        key = unpacker.unpack()
+        state[key] = unpacker.skip() if key in ("infos", "extra_model_outputs") else unpacker.unpack()
+    if "observations" not in state:
+        raise InputError("These are not single-agent episodes. Record one agent's, or use output_write_episodes=False.")
+    action, reward = (_decode(state[key]["data"])[state[key]["lookback"] :] for key in ("actions", "rewards"))
+    if not len(reward):
+        return {}
+    parts, start = Columns({"obs": _decode(state["observations"]["data"])}), state["observations"]["lookback"]
+    steps = np.arange(len(reward))
+    return {
+        **{name: values[start:-1] for name, values in parts.items()},
+        **{f"new_{name}": values[start + 1 :] for name, values in parts.items()},
+        "actions": action,
+        "rewards": reward,
+        "terminateds": (steps == steps[-1]) & bool(state["is_terminated"]),
+        "eps_id": np.full(len(steps), hash(str(state["id_"]))),
+        "t": steps + state["t_started"],
+    }
+
+
+def _decode(data: Any) -> Any:
+    """msgpack-numpy's arrays, a list of them, or a list of dicts of them, with time as the first axis."""
+    if isinstance(data, dict):
+        return _decode([data])[0] if b"nd" in data else {key: _decode(value) for key, value in data.items()}
+    if len(set(map(type, data))) > 1:  # Python's numbers among NumPy's, as rewards often are
+        return np.concatenate([_decode([step]) for step in data])
+    if not data or not isinstance(data[0], dict):
+        return np.asarray(data)
+    if b"nd" not in data[0]:
+        return {key: _decode([step[key] for step in data]) for key in data[0]}
+    if len({step[b"type"] for step in data}) > 1:
+        return np.concatenate([_decode([step]) for step in data])
+    raw = np.frombuffer(b"".join([step[b"data"] for step in data]), data[0][b"type"])
+    return raw.reshape(len(data), *data[0].get(b"shape", ()))

@@ -1,0 +1,106 @@
+"""Decides which columns are observations, actions, rewards and flags: by the user's options, else by their names."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from copt.demos.options import ReadOptions
+from copt.errors import InputError, unknown
+
+NAMES = {
+    "obs": "observations observation obs states state",
+    "action": "actions action acts act acs",
+    "reward": "rewards reward rews rew next_reward",
+    "state": "physics",
+    "terminated": "terminations termination terminateds terminated is_terminal",
+    "truncated": "truncations truncation truncateds truncated timeouts timeout",
+    "done": "episode_terminals dones done terminals terminal next_done is_last",
+    "first": "episode_starts episode_start is_first",
+    "episode": "episode episode_id episode_index episode_idx episode_number eps_id ep trajectory trajectory_id traj_id",
+    "step": "step step_id step_index frame_index timestep time_step t iteration time",
+}
+"""Usual names, best first. Case, spaces and dots are ignored."""
+_IMAGE = re.compile(r"image|pixels|rgb|video|_depth$|segmentation")
+_NEXT = re.compile(r"(^|_)(next|new)(_|/|$)")
+
+
+class NoDemos(InputError):
+    """A sound file of something else, such as the settings saved beside the demonstrations."""
+
+
+def assign_roles(columns: Iterable[str], options: ReadOptions) -> dict[str, list[str]]:
+    """The columns for each field of `Rows` that the file has."""
+    plain = {name: _plain(name) for name in columns}
+    roles = {}
+    for role in (*NAMES, "next_obs"):
+        if given := getattr(options, role, None):
+            patterns = [given] if isinstance(given, str) else given
+            roles[role] = [name for pattern in patterns for name in _matches(pattern, plain, NAMES.get(role, ""))]
+    taken = {name for names in roles.values() for name in names}
+    free = {name: spelled for name, spelled in plain.items() if name not in taken}
+    for role, usual in NAMES.items():
+        if role not in roles and (found := _guess(usual.split(), free, several=role in ("obs", "action"))):
+            roles[role] = found
+    for role, what in ("obs", "observations"), ("action", "actions"):
+        if role not in roles:
+            listed = ", ".join(name[:40] for name in list(plain)[:30]) or "nothing"
+            error = InputError if "obs" in roles or "action" in roles else NoDemos
+            raise error(f"Found no {what} among: {listed}. Name the columns with --{role} (`{role}:` in YAML).")
+    if "next_obs" not in roles and (following := _following(roles["obs"], plain)):
+        roles["next_obs"] = following
+    # D4RL's `terminals` are real terminations only where another column accounts for the time limits.
+    terminals = _guess(["terminals", "terminal"], free, several=False)
+    if terminals and ("truncated" in roles or roles["done"] != terminals):
+        roles.setdefault("terminated", terminals)
+    return roles
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s._-]+", "_", name.strip().lower()).removeprefix("expert_")
+
+
+def _matches(pattern: str, plain: dict[str, str], groups: str) -> list[str]:
+    """A name, a group or a pattern; a key of the role's usual group needs no path."""
+    for full in (*(f"{group}/{pattern}" for group in groups.split()), pattern):
+        if full in plain:
+            return [full]
+        wanted = _plain(full)
+        found = [name for name, spelled in plain.items() if spelled == wanted or spelled.startswith(wanted + "/")]
+        if found := found or [name for name in plain if fnmatchcase(name.lower(), full.lower())]:
+            return found
+    raise unknown("column", pattern, list(plain)[:200])
+
+
+def _guess(usual: list[str], plain: dict[str, str], *, several: bool) -> list[str]:
+    """One column of a usual name; for vectors, else a group (obs/x, obs/y) or a family (obs_0, obs_1) without images."""
+    for word in usual:
+        if exact := [name for name, spelled in plain.items() if spelled == word]:
+            return exact[:1]
+        if several:
+            member = re.compile(rf"{word}[/_\[\d]")
+            family = {name: spelled for name, spelled in plain.items() if member.match(spelled)}
+            group = {name: spelled for name, spelled in family.items() if spelled.startswith(f"{word}/")}
+            # A family yields to another usual name spelled in full: `actions_logp` is not the action beside `action`.
+            if not group and any(other in plain.values() for other in usual):
+                continue
+            kept = [
+                name
+                for name, spelled in (group or family).items()
+                if not _IMAGE.search(spelled) and (group or not _NEXT.search(spelled))
+            ]
+            if kept:
+                return kept
+    return []
+
+
+def _following(obs: list[str], plain: dict[str, str]) -> list[str]:
+    """Each observation column's twin one step on (next_obs/x for obs/x), if all have one."""
+    by_spelling = {spelled: name for name, spelled in plain.items()}
+    words = NAMES["obs"].split()
+    heads = [head for word in words for head in (f"next_{word}", f"new_{word}", f"{word}_next")]
+    twins = []
+    for spelled in (plain[name] for name in obs):
+        rest = next((spelled.removeprefix(word) for word in words if spelled.startswith(word)), None)
+        spellings = [f"next_{spelled}", f"{spelled}_next", *(head + rest for head in heads if rest is not None)]
+        twins += [by_spelling[twin] for twin in spellings if twin in by_spelling][:1]
+    return twins if len(twins) == len(obs) else []
