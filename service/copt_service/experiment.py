@@ -1,0 +1,321 @@
+"""The experiment file: its keys, their defaults, and how a file and its overrides become one validated model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from copt.demos.options import ReadOptions
+from copt.envs import EnvSpec
+from copt.errors import InputError, unknown
+from copt_service.output import file_safe
+from copt_service.search_settings import Search
+from copt_service.yaml_input import (
+    Count,
+    Lowered,
+    Section,
+    Seeds,
+    Whole,
+    describe,
+    distinct,
+    find_file,
+    key_form,
+    listed,
+    parse_override,
+    read_yaml,
+    respelt,
+    set_key,
+    validated,
+)
+
+MAX_WORKERS = 10_000
+
+
+def _method_name(name: str) -> str:
+    return name if ":" in name else key_form(name).replace("_", "-")
+
+
+def _hyperparameters(values: dict[str, Any]) -> dict[str, Any]:
+    """A key above a mapping names a method; any other is a hyperparameter."""
+    shared = respelt({key: value for key, value in values.items() if not isinstance(value, dict)})
+    return shared | {_method_name(key): respelt(value) for key, value in values.items() if isinstance(value, dict)}
+
+
+def _auto(value: Any) -> Any:
+    return None if isinstance(value, str) and value.lower() == "auto" else value
+
+
+Auto = BeforeValidator(_auto)
+Text = Annotated[str, Field(min_length=1, max_length=200)]
+Positive = Annotated[float, Field(gt=0)]
+Cores = Annotated[float, Field(ge=0.01, le=MAX_WORKERS)]
+Workers = Annotated[Whole, Field(le=MAX_WORKERS)]
+Episodes = Annotated[Count, Field(le=MAX_WORKERS)]
+MethodName = Annotated[Text, AfterValidator(_method_name)]
+Hyperparameters = Annotated[dict[str, JsonValue], AfterValidator(_hyperparameters)]
+Counts = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed), AfterValidator(distinct)]
+
+
+class Env(Section):
+    id: Text
+    name: Text | None = None
+    """What results and `{task}` call it. Needed only where two environments have the same id."""
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    action_repeat: Count = 1
+    obs_keys: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
+    max_episode_steps: Count | None = None
+
+    @classmethod
+    def from_shorthand(cls, value: Any) -> Any:
+        return {"id": value} if isinstance(value, str) else value
+
+    @property
+    def spec(self) -> EnvSpec:
+        return EnvSpec(**self.model_dump(exclude={"name"}))
+
+    @property
+    def task(self) -> str:
+        return self.name or self.spec.task
+
+
+class Expert(Section):
+    """Train on the true reward first, and record the demonstrations from the best seed's last policy."""
+
+    env_steps: Count
+    episodes: Episodes = 10
+    method: MethodName = "expert"
+    seeds: Seeds = Field(default_factory=lambda: [0])
+    hyperparameters: Hyperparameters = Field(default_factory=dict)
+
+
+class DemoSource(Section):
+    """A file with its `ReadOptions`, an expert to train, or neither: the bundled expert."""
+
+    model_config = ConfigDict(extra="allow")
+    path: str | None = None
+    expert: Expert | None = None
+
+    @classmethod
+    def from_shorthand(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        known = [option.name for option in fields(ReadOptions)]
+        for key in self.model_extra or {}:
+            if key not in known:
+                raise unknown("key", key, [*known, "path", "expert"])
+        if self.path and self.expert:
+            raise InputError("give either a path or an expert to train, not both")
+        if self.model_extra and not self.path:
+            raise InputError(f"{', '.join(self.model_extra)} says how to read a file, but there is no path. Add one")
+        self.read_options()
+        return self
+
+    def read_options(self) -> ReadOptions:
+        try:
+            return TypeAdapter(ReadOptions).validate_python(self.model_extra or {})
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+
+
+class TaskValues(Section):
+    """One task's exceptions to the experiment's values."""
+
+    env_steps: Whole | None = None
+    num_demos: Counts | None = None
+    demos: DemoSource | None = None
+
+    @field_validator("demos", mode="before")
+    @classmethod
+    def _null_is_the_bundled_expert(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @model_serializer(mode="wrap")
+    def _only_exceptions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None}
+
+
+class Evaluation(Section):
+    every: Annotated[Count | None, Auto] = None
+    episodes: Episodes = 10
+    runners: Annotated[Workers | None, Auto] = None
+
+
+class Resources(Section):
+    """What one trial takes. None means "choose to fit the machine"."""
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], Lowered] = "auto"
+    cpus: Annotated[Cores | None, Auto] = None
+    gpus: Annotated[Annotated[float, Field(ge=0)] | None, Auto] = None
+    gpu_memory_gb: Annotated[Positive | None, Auto] = None
+    runners: Annotated[Workers | None, Auto] = None
+    envs_per_runner: Episodes = 1
+    cpus_per_runner: Annotated[Cores | None, Auto] = None
+    learners: Workers = 0
+    cpus_per_learner: Annotated[Cores | None, Auto] = None
+    compile: Annotated[bool | None, Auto] = None
+    max_concurrent: Annotated[Count | None, Auto] = None
+    retries: Whole = 3
+    wait_s: Annotated[Positive | None, Auto] = None
+    stall_s: Positive = 900.0
+
+    @model_validator(mode="after")
+    def _consistent_gpus(self) -> Self:
+        if self.gpus is not None and self.gpus > 1:
+            raise InputError(f"a learner uses at most one GPU, not {self.gpus:g}. For more, set resources.learners")
+        if self.gpus is not None and self.device == ("cpu" if self.gpus else "cuda"):
+            raise InputError(f"gpus={self.gpus:g} contradicts device={self.device}. Remove one")
+        return self
+
+
+class Checkpointing(Section):
+    path: str | None = None
+    every_s: Annotated[Annotated[float, Field(ge=0)] | None, Auto] = None
+    keep: Whole = 2
+
+
+@dataclass(frozen=True)
+class Task:
+    """One environment with the values that hold for it."""
+
+    name: str
+    label: str
+    """`env` in results.json."""
+    spec: EnvSpec
+    demos: DemoSource
+    num_demos: list[int] | None
+    env_steps: int
+
+
+class Experiment(Section):
+    name: Text = "experiment"
+    env: Annotated[list[Env], Field(min_length=1), BeforeValidator(listed)]
+    demos: DemoSource = DemoSource()
+    num_demos: Counts | None = None
+    method: Annotated[list[MethodName], Field(min_length=1), BeforeValidator(listed), AfterValidator(distinct)] = Field(
+        default_factory=lambda: ["copt-ail"]
+    )
+    seeds: Seeds = Field(default_factory=lambda: [0])
+    env_steps: Whole = 50_000
+    pretrain_steps: Whole | None = None
+    hyperparameters: Hyperparameters = Field(default_factory=dict)
+    tasks: dict[str, TaskValues] = Field(default_factory=dict)
+    search: Search | None = None
+    stack: Annotated[bool | Count | None, Auto] = None
+    evaluation: Evaluation = Evaluation()
+    resources: Resources = Resources()
+    checkpoints: Checkpointing = Checkpointing()
+    report: bool = True
+    video: bool = True
+    code: str | None = None
+    """The folder that holds the user's own modules."""
+
+    @model_validator(mode="after")
+    def _match_tasks(self) -> Self:
+        names: dict[str, str] = {}
+        for env in self.env:
+            if (stem := file_safe(env.task).lower()) in names:
+                raise InputError(f"env: two environments are called {env.task!r}. Remove one, or give it a `name`")
+            names[stem] = env.task
+        names = {env.id.lower(): env.task for env in self.env} | {name.lower(): name for name in names.values()}
+        for key in self.tasks:
+            if key.lower() not in names:
+                raise InputError(f"tasks: {unknown('task', key, [env.task for env in self.env])}")
+        self.tasks = {names[key.lower()]: values for key, values in self.tasks.items()}
+        return self
+
+    def each_task(self) -> list[Task]:
+        tasks = []
+        for env in self.env:
+            own = self.tasks.get(env.task, TaskValues())
+            demos = own.demos or self.demos
+            if demos.path:
+                demos = demos.model_copy(update={"path": demos.path.replace("{task}", env.task)})
+            env_steps = self.env_steps if own.env_steps is None else own.env_steps
+            counts = own.num_demos or self.num_demos
+            tasks.append(Task(env.task, env.name or env.id, env.spec, demos, counts, env_steps))
+        return tasks
+
+
+def load_experiment(source: str | Path, overrides: Sequence[str] = ()) -> Experiment:
+    """The experiment in a YAML file or a preset. Paths count from the file, and those in overrides from here."""
+    path = find_file(source)
+    folder = path.absolute().parent if path == Path(source).expanduser() else Path.cwd()
+    data = _spelt_out(read_yaml(path), folder)
+    if data.get("name") is None:
+        data["name"] = path.stem
+    experiment = overridden(data, overrides)
+    experiment.code = experiment.code or _code_folder(experiment, [folder, Path.cwd()])
+    return experiment
+
+
+def overridden(data: dict[str, Any], overrides: Sequence[str]) -> Experiment:
+    """`data` after the overrides. One that sets a key for the whole experiment also replaces each task's exception."""
+    parsed = [parse_override(override) for override in overrides]
+    whole = {key_form(keys[0]) for keys, _ in parsed if len(keys) == 1}
+    data = _spelt_out(data, Path.cwd())
+    for values in _mappings(data.get("tasks")):
+        for key in whole:
+            values.pop(key, None)
+    exceptions = set(data["tasks"]) if isinstance(data.get("tasks"), dict) else set()
+    for keys, value in parsed:
+        set_key(data, keys, value)
+        data = _spelt_out(data, Path.cwd())
+    if "env" in whole and isinstance(data.get("tasks"), dict):  # a preset run on some of its tasks
+        envs = validated(Experiment, data | {"tasks": {}}).env
+        kept = {name.lower() for env in envs for name in (env.id, env.task)}
+        data["tasks"] = {k: v for k, v in data["tasks"].items() if k not in exceptions or str(k).lower() in kept}
+    return validated(Experiment, data)
+
+
+def _mappings(section: Any) -> list[dict[str, Any]]:
+    return [value for value in section.values() if isinstance(value, dict)] if isinstance(section, dict) else []
+
+
+def _spelt_out(data: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """`data` with shorthands expanded, so that overrides can reach into them, and with absolute paths."""
+
+    def absolute(path: Any) -> Any:
+        return str(folder / Path(path).expanduser()) if path and isinstance(path, str) and "://" not in path else path
+
+    def with_paths(section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        section = respelt(section)
+        for key in section.keys() & {"path", "code"}:
+            section[key] = absolute(section[key])
+        for key in section.keys() & {"demos", "checkpoints"}:
+            section[key] = with_paths(DemoSource.from_shorthand(section[key]))
+        return section
+
+    data = with_paths(data)
+    if isinstance(data.get("tasks"), dict):
+        data["tasks"] = {task: with_paths(values) for task, values in data["tasks"].items()}
+    if data.get("env") is not None:
+        data["env"] = [Env.from_shorthand(env) for env in listed(data["env"])]
+    return data
+
+
+def _code_folder(experiment: Experiment, folders: list[Path]) -> str | None:
+    """The first of `folders` that holds a module which the experiment names as `module:...`."""
+    names = [env.id for env in experiment.env] + experiment.method
+    modules = [name.partition(":")[0].partition(".")[0] for name in names if ":" in name]
+    for folder in folders:
+        if any((folder / f"{module}.py").is_file() or any((folder / module).glob("*.py")) for module in modules):
+            return str(folder)
+    return None
