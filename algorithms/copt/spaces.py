@@ -1,6 +1,7 @@
 """What a learner needs to know about an environment's observations and actions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +14,10 @@ class Spaces:
     choices: int = 0
     terminates: bool = True
     """False only where every episode is known to end at its time limit."""
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Spaces":
+        return cls(**fields | {"low": tuple(fields["low"]), "high": tuple(fields["high"])})
 
     @property
     def discrete(self) -> bool:

@@ -1,0 +1,72 @@
+"""Layers for a stack of runs: inputs are [runs, B, features], and each run has its own weights."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from copt.core.draws import derive_seed
+
+
+class Dense(nn.Module):
+    """`copies` independent affine maps. A run with twin critics holds two neighbouring copies."""
+
+    def __init__(self, copies: int, inputs: int, outputs: int, *, last: bool = False) -> None:
+        super().__init__()
+        self.last = last
+        self.weight = nn.Parameter(torch.zeros(copies, inputs, outputs))
+        self.bias = nn.Parameter(torch.zeros(copies, 1, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+class Norm(nn.Module):
+    """Layer normalisation; with `copies`, followed by a learned scale and shift for each copy."""
+
+    def __init__(self, width: int, copies: int = 0) -> None:
+        super().__init__()
+        self.affine = copies > 0
+        self.width = width
+        if self.affine:
+            self.scale = nn.Parameter(torch.ones(copies, 1, width))
+            self.shift = nn.Parameter(torch.zeros(copies, 1, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.layer_norm(x, (self.width,))
+        return torch.addcmul(self.shift, x, self.scale) if self.affine else x
+
+
+def trunk(copies: int, inputs: int, width: int) -> list[nn.Module]:
+    """DrQ-v2's bottleneck."""
+    return [Dense(copies, inputs, width), Norm(width, copies), nn.Tanh()]
+
+
+def relu() -> nn.Module:
+    return nn.ReLU(inplace=True)
+
+
+def mlp(
+    copies: int, inputs: int, width: int, outputs: int, *, normed: int = 0, activation: Callable[[], nn.Module] = relu
+) -> list[nn.Module]:
+    """Two hidden layers, of which the first `normed` are normalised."""
+    layers: list[nn.Module] = []
+    for depth, size in enumerate((inputs, width)):
+        layers += [Dense(copies, size, width), *([Norm(width)] if depth < normed else []), activation()]
+    return [*layers, Dense(copies, width, outputs, last=True)]
+
+
+@torch.no_grad()
+def initialise(network: nn.Module, name: str, seeds: Sequence[int], *, orthogonal: bool) -> None:
+    """Draw each run's weights from its seed alone: orthogonal, or uniform with small last layers."""
+    layers = [layer for layer in network.modules() if isinstance(layer, Dense)]
+    for run, seed in enumerate(seeds):
+        generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
+        for layer in layers:
+            bound = (3 / layer.weight.shape[1]) ** 0.5 * (0.1 if layer.last else 1)
+            for weight in layer.weight.unflatten(0, (len(seeds), -1))[run]:
+                fresh = torch.empty(weight.shape)
+                if orthogonal:
+                    weight.copy_(nn.init.orthogonal_(fresh, generator=generator))
+                else:
+                    weight.copy_(fresh.uniform_(-bound, bound, generator=generator))

@@ -1,0 +1,70 @@
+"""Losses as pure functions. Per-row values are [..., B]; a loss reduces the last axis and keeps the runs."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+PerRun = float | Tensor
+"""A hyperparameter: one number for the whole stack, or a tensor [runs]."""
+
+
+def per_row(value: PerRun) -> PerRun:
+    """Shape a hyperparameter to combine with per-row values [runs, B]."""
+    return value[..., None] if isinstance(value, Tensor) else value
+
+
+def squared_error(predicted: Tensor, action: Tensor) -> Tensor:
+    """‖predicted - action‖² of each row: [..., B, m] -> [..., B]."""
+    return (predicted - action).square().sum(-1)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean over rows where `mask` is 1, and 0 if there are none."""
+    return (values * mask).sum(-1) / mask.sum(-1).clamp(min=1)
+
+
+def td_loss(q: Tensor, target: Tensor) -> Tensor:
+    """Σ_heads E[(Q - target)²]. Shapes: q [..., heads, B], target [..., B] -> [...]."""
+    return (q - target[..., None, :]).square().sum(-2).mean(-1)
+
+
+def n_step_return(rewards: Tensor, length: Tensor, gamma: PerRun) -> Tensor:
+    """Σ_{i < length} γ^i r_i. Shapes: rewards [..., B, n], length [..., B] -> [..., B]."""
+    delay = torch.arange(rewards.shape[-1], device=rewards.device, dtype=rewards.dtype)
+    return (rewards * per_row(per_row(gamma)) ** delay * (delay < length[..., None])).sum(-1)
+
+
+def density_reward_loss(expert_reward: Tensor, policy_reward: Tensor, beta: PerRun, floor: float) -> Tensor:
+    """CoPT-AIL's reward loss, E_π[r⁺ + β·exp(-r⁺)] - E_E[r] with r⁺ = max(r, floor).
+
+    The exponential stops the reward of the learner's rows from falling without limit.
+    """
+    floored = policy_reward.clamp(min=floor)
+    return (floored + per_row(beta) * (-floored).exp()).mean(-1) - expert_reward.mean(-1)
+
+
+def discriminator_loss(expert_logit: Tensor, policy_logit: Tensor) -> Tensor:
+    """E_E[softplus(-f)] + E_π[softplus(f)], least at f = log(d_expert / d_policy)."""
+    return softplus(-expert_logit).mean(-1) + softplus(policy_logit).mean(-1)
+
+
+def moment_loss(expert_reward: Tensor, policy_reward: Tensor) -> Tensor:
+    """E_π[r] - E_E[r]: how much the reward prefers the learner."""
+    return policy_reward.mean(-1) - expert_reward.mean(-1)
+
+
+def squared_slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """‖∇f(x)‖² of each row, itself differentiable: [..., B, d] -> [..., B]."""
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    return slope.square().sum(-1)
+
+
+def gradient_penalty(
+    function: Callable[[Tensor], Tensor], expert: Tensor, policy: Tensor, mix: Tensor, centre: float
+) -> Tensor:
+    """E[(‖∇f(x)‖ - centre)²] at x = mix·expert + (1 - mix)·policy. Shapes: rows [..., B, d], mix [..., B]."""
+    squared = squared_slope(function, torch.lerp(policy, expert, mix[..., None]))
+    return (((squared + 1e-12).sqrt() - centre).square() if centre else squared).mean(-1)

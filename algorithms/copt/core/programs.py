@@ -1,0 +1,140 @@
+"""Running a block of updates fast: compiled kernels, and one CUDA graph for the block. No maths lives here."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from copt.cache import cache_dir
+from copt.core.draws import Draws, derive_seed
+
+BLOCKS_PER_DRAW = 32
+
+
+def can_compile(device: torch.device) -> bool:
+    """Inductor builds CPU kernels with a C++ compiler, and Triton its launchers with a C compiler."""
+    variable, default = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
+    return shutil.which(os.environ.get(variable, default)) is not None
+
+
+@contextmanager
+def fast_maths() -> Iterator[None]:
+    """TF32 products on a GPU; no denormals, which decaying Adam moments become and which stall a CPU."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+class Kernel:
+    """A function of draws and tensors that also reads and writes `state` in place."""
+
+    def __init__(self, function: Callable[..., Any], state: Sequence[Tensor]) -> None:
+        self.function, self.state = function, state
+        self.width = 0
+        self.compiling = False
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, draws: Draws, *inputs: Tensor) -> Any:
+        if not self.compiling:
+            before = draws.used
+            result = self.function(draws, *inputs)
+            self.width = draws.used - before
+            return result
+        arguments = (draws.uniform(self.width), *inputs)
+        self._compiled = self._compiled or self._compile(arguments)
+        return self._compiled(*arguments)
+
+    def _compile(self, arguments: tuple[Tensor, ...]) -> Callable[..., Any]:
+        """Trace the step with its backward pass and optimiser into one flat graph, then compile that.
+
+        `torch.compile` cannot take the step as written, since it has no double backward for gradient penalties.
+        """
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("kernels")))
+        from torch import _inductor
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        count = len(arguments)
+
+        def flat(tensors: list[Tensor]) -> list[Tensor]:
+            return list(self.function(Draws(tensors[0]), *tensors[1:count]) or ())
+
+        graph = make_fx(lambda *tensors: flat(list(tensors)))(*arguments, *self.state)
+        graph.graph.eliminate_dead_code()
+        slots = graph.graph.find_nodes(op="placeholder")[count:]
+        state = [tensor.detach() for tensor, slot in zip(self.state, slots, strict=True) if slot.users]
+        for slot in slots:
+            if not slot.users:
+                graph.graph.erase_node(slot)
+        graph.recompile()
+        with torch.no_grad():
+            options = {"size_asserts": False, "fx_graph_cache": True}
+            compiled: Any = _inductor.compile(graph, [*arguments, *state], options)
+        return lambda *inputs: compiled(*inputs, *state)
+
+
+@contextmanager
+def _undone(state: Sequence[Tensor]) -> Iterator[None]:
+    saved = [tensor.detach().clone() for tensor in state]
+    yield
+    for tensor, value in zip(state, saved, strict=True):
+        tensor.detach().copy_(value)
+
+
+class Loop:
+    """Repeats `block`, giving each run uniforms that depend only on its seed and on how far the loop has come."""
+
+    def __init__(
+        self,
+        block: Callable[[Draws], None],
+        keys: Sequence[tuple[int | str, ...]],
+        *,
+        changes: Sequence[Tensor],
+        compiled: Sequence[Kernel],
+        capture: bool,
+    ) -> None:
+        self.block, self.keys = block, keys
+        self.device = changes[0].device
+        self.generator = torch.Generator(self.device)
+        self.graph: torch.cuda.CUDAGraph | None = None
+        with _undone(changes):
+            rehearsal = Draws(torch.empty(len(keys), 0, device=self.device))
+            block(rehearsal)
+            self.pool = torch.full((len(keys), rehearsal.used), 0.5, device=self.device)
+            for kernel in compiled:
+                kernel.compiling = True
+            if compiled:
+                block(Draws(self.pool))
+            if capture:
+                self._capture()
+
+    def _capture(self) -> None:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # libraries set up their workspaces on first use of a stream
+            self.block(Draws(self.pool))
+        torch.cuda.current_stream().wait_stream(stream)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+            self.block(Draws(self.pool))
+
+    def run(self, done: int, count: int) -> None:
+        for first in range(done, done + count, BLOCKS_PER_DRAW):
+            blocks = min(BLOCKS_PER_DRAW, done + count - first)
+            pools = torch.empty(len(self.keys), blocks, self.pool.shape[1], device=self.device)
+            for pool, key in zip(pools, self.keys, strict=True):
+                pool.uniform_(generator=self.generator.manual_seed(derive_seed(*key, first)))
+            for pool in pools.unbind(1):
+                self.pool.copy_(pool)
+                if self.graph:
+                    self.graph.replay()
+                else:
+                    self.block(Draws(self.pool))

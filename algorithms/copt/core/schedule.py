@@ -1,0 +1,37 @@
+"""What is due after a number of environment steps. It is a function of that number alone, never of timing."""
+
+from fractions import Fraction
+
+from copt.core.method import Method
+
+
+class Schedule:
+    def __init__(self, method: Method) -> None:
+        self.method = method
+        self.for_critic, for_reward, _ = method.reward_cycle
+        self.cycle = self.for_critic + for_reward if for_reward else 0
+
+    def for_reward(self, env_steps: int) -> bool:
+        """Whether the step after `env_steps` is rolled out for the reward alone."""
+        return self.cycle > 0 and env_steps % self.cycle >= self.for_critic
+
+    def round_end(self, env_steps: int) -> int:
+        """Where the round that starts at `env_steps` ends. A round serves either the critic or the reward."""
+        end = next_multiple(env_steps, self.method.round_steps)
+        if self.cycle:
+            start = env_steps - env_steps % self.cycle
+            end = min(end, start + (self.cycle if self.for_reward(env_steps) else self.for_critic))
+        return end
+
+    def cycles(self, env_steps: int) -> int:
+        return env_steps // self.cycle if self.cycle else 0
+
+    def updates(self, env_steps: int) -> int:
+        if self.cycle:
+            env_steps = self.cycles(env_steps) * self.for_critic + min(env_steps % self.cycle, self.for_critic)
+        ratio = Fraction(self.method.updates_per_step).limit_denominator(1 << 20)
+        return int(ratio * max(0, env_steps - self.method.learning_starts))
+
+
+def next_multiple(value: int, period: int) -> int:
+    return (value // period + 1) * period

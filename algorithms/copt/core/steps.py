@@ -1,0 +1,69 @@
+"""The vocabulary in which a method declares its updates."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from copt.core.batch import Batch
+from copt.core.draws import Draws
+from copt.core.networks import Architecture
+from copt.core.optimisers import Rule
+from copt.core.replay import REPLAY, Replay
+
+
+class Networks(nn.Module):
+    """A method's networks, as attributes."""
+
+    def __init__(self, architecture: Architecture, networks: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.discrete = architecture.spaces.discrete
+        for name, network in networks.items():
+            self.add_module(name, network)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a loss may read."""
+
+    nets: Networks
+    replay: Replay
+    rng: Draws
+    updates: Tensor
+    """Critic steps before this block, as a number on the device."""
+
+    def contrast(self, rows: int, ring: int = REPLAY, newest: int = 0) -> Batch:
+        """`rows` fresh expert rows followed by as many of the learner's; `chunk(2, 1)` parts them again."""
+        expert = self.replay.expert_index(self.rng.uniform(rows))
+        return self.replay[torch.cat((expert, self.replay.policy_index(self.rng.uniform(rows), ring, newest)), 1)]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One gradient step on `function`'s loss [runs]; or, if it moves nothing, an action such as a target update."""
+
+    name: str
+    function: Callable[..., Tensor | None]
+    """Takes the context, and the update's batch if `on_batch`."""
+    moves: Mapping[str, Rule] = field(default_factory=dict)
+    every: int = 1
+    """Its period, in updates."""
+    repeats: int = 1
+    on_batch: bool = True
+    beside: bool = False
+    """It shares no network with the other steps, so it runs once a block is labelled, on a GPU in parallel."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A part of pretraining: `count` updates made of `steps`, and then a hook that may copy weights about."""
+
+    steps: Sequence[Step]
+    count: int
+    then: Callable[[Networks], None] = lambda nets: None

@@ -1,0 +1,56 @@
+"""A network on disk: NAME.safetensors beside a versioned NAME.json. Loading runs no code from either."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import nn
+
+from copt.errors import InputError
+
+VERSION = 1
+MAX_DESCRIPTION_BYTES = 4 << 20
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def save_network(network: nn.Module, description: dict[str, Any], folder: Path, name: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    contents = {
+        f"{name}.safetensors": save({key: value.contiguous() for key, value in network.state_dict().items()}),
+        f"{name}.json": json.dumps({"version": VERSION, **description}, indent=2).encode(),
+    }
+    for filename, content in contents.items():
+        partial = folder / f".{filename}.partial"
+        partial.write_bytes(content)
+        partial.replace(folder / filename)
+
+
+def load_network(path: Path, name: str, build: Callable[[dict[str, Any]], Network]) -> Network:
+    """`path` is the folder or a file in it; `build` makes the empty network from its description."""
+    folder = path.parent if path.is_file() else path
+    source = folder / f"{name}.json"
+    if not source.is_file():
+        raise InputError(f"{path} holds no {name}.json. Give the folder that results.json names as a run's `policy`.")
+    if source.stat().st_size > MAX_DESCRIPTION_BYTES:
+        raise InputError(f"{source} is over {MAX_DESCRIPTION_BYTES >> 20} MiB, so it does not describe a {name}.")
+    try:
+        description = json.loads(source.read_bytes())
+        if description["version"] != VERSION:
+            raise InputError(f"{source} has format version {description['version']}; upgrade copt to read it.")
+        weights = load_file(folder / f"{name}.safetensors")
+        with torch.device("meta"):  # sizes in the description must match the weights before memory is spent on them
+            shapes = {key: value.shape for key, value in build(description).state_dict().items()}
+        if shapes != {key: value.shape for key, value in weights.items()}:
+            raise ValueError("the weights do not match the description")
+        network = build(description)
+        network.load_state_dict(weights)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"The {name} in {folder} is damaged ({error!r}). Copy the whole folder again.") from error
+    return network.requires_grad_(False).eval()

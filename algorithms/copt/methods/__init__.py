@@ -1,0 +1,81 @@
+"""Method names, and the checked hyperparameters behind them.
+
+A name is one of ours, an entry point in the group `copt.methods`, or `package.module:attribute`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from functools import cache
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import Any, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from copt.core.method import Method
+from copt.errors import InputError, unknown
+from copt.methods import bc, copt_ail, copt_ail_paper, csil, dac, expert, filter, hype, iq_learn, opt_ail, ppil, sqil
+from copt.methods.presets import SMALL
+
+_OURS: dict[str, Method] = {
+    name: method
+    for module in (copt_ail, copt_ail_paper, opt_ail, bc, iq_learn, ppil, filter, hype, dac, sqil, csil, expert)
+    for name, method in module.METHODS.items()
+}
+
+
+@cache
+def _installed() -> dict[str, str]:
+    return {entry.name: entry.value for entry in entry_points(group="copt.methods")}
+
+
+def names() -> list[str]:
+    return list(_OURS | _installed())
+
+
+def _defaults(name: str) -> Method:
+    if name in _OURS:
+        return _OURS[name]
+    if ":" not in name and name not in _installed():
+        raise unknown("method", name, names())
+    try:
+        found = resolve_name(_installed().get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import the method {name!r}: {error}. Install its package or fix the name.") from error
+    method = found() if isinstance(found, type) and issubclass(found, Method) else found
+    if not isinstance(method, Method):
+        raise InputError(f"{name!r} is not a method. Name a subclass or an instance of copt.core.method.Method.")
+    return method
+
+
+def hyperparameters(name: str) -> list[str]:
+    return [field.name for field in fields(_defaults(name)) if field.name != "name"]
+
+
+@cache
+def _adapter(kind: type, key: str) -> TypeAdapter:
+    return TypeAdapter(get_type_hints(kind)[key])
+
+
+def _checked(method: Method, key: str, value: Any) -> Any:
+    try:
+        value = _adapter(type(method), key).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"The hyperparameter {key} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
+    allowed = method.ranges().get(key)
+    if allowed and not allowed.low <= value <= allowed.high:
+        raise InputError(f"The hyperparameter {key} is {value}. Set it between {allowed.low:g} and {allowed.high:g}.")
+    return value
+
+
+def build_method(name: str, overrides: Mapping[str, Any] | None = None, *, device: str = "cpu") -> Method:
+    """The method with its defaults, made smaller for a CPU unless `size` says otherwise, and then `overrides`."""
+    method, known = _defaults(name), hyperparameters(name)
+    given = {}
+    for key, value in (overrides or {}).items():
+        if key not in known:
+            raise unknown(f"hyperparameter of {name}", key, known)
+        given[key] = _checked(method, key, value)
+    published = name.endswith("-paper")
+    size = given.get("size", "small" if device == "cpu" and not published else "full")
+    return replace(method, **(SMALL if size == "small" else {}) | given | {"name": name, "size": size})

@@ -1,0 +1,19 @@
+"""SQIL (Reddy et al., 2020): reward 1 on the expert's rows and 0 on the learner's."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from copt.core.batch import Batch
+from copt.core.method import Method
+from copt.core.steps import Networks
+from copt.methods.presets import PUBLISHED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sqil(Method):
+    def reward(self, nets: Networks, batch: Batch) -> Tensor:
+        return batch.expert
+
+
+METHODS = {"sqil": Sqil(), "sqil-paper": Sqil(**PUBLISHED | {"critics": 2})}

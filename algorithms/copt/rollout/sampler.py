@@ -1,0 +1,165 @@
+"""Training rollouts for a stack of runs.
+
+An order says everything about the steps to take, including how far each episode has come. A sampler's live
+environments are therefore only a cache: a new sampler, after a crash or a resume, replays the episode's actions and
+returns the same rows.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from copt.core.agent import Weights
+from copt.core.batch import Rows
+from copt.core.draws import derive_seed
+from copt.core.networks import Architecture
+from copt.core.scaling import Scaling
+from copt.envs import EnvSpec, episode_limit, make_env
+from copt.envs.states import set_state
+
+
+class ExpertStarts(NamedTuple):
+    """Moments of the demonstrations at which an episode can start."""
+
+    state: np.ndarray
+    obs: np.ndarray
+    """As recorded: sensors that depend on the previous action cannot be rebuilt from the state."""
+    elapsed: np.ndarray
+
+
+class Cursor(NamedTuple):
+    """Where one environment stands: its episode's number, and the actions taken in it so far."""
+
+    episode: int = 0
+    actions: np.ndarray = np.zeros(0, np.float32)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One environment of one run, and the way its episodes start and are cut short."""
+
+    run: int
+    seed: int
+    name: str
+    cut_share: float
+    cut_steps: int
+    expert_resets: float
+
+
+@dataclass(frozen=True)
+class Setup:
+    spec: EnvSpec
+    architecture: Architecture
+    scaling: Weights
+    true_reward: bool
+    starts: ExpertStarts | None
+
+
+@dataclass(frozen=True)
+class Order:
+    """`streams` holds equally many environments for each run in `weights`, run by run."""
+
+    weights: Weights
+    streams: list[Stream]
+    cursors: list[Cursor]
+    steps: list[int]
+    env_steps: int
+    random: bool
+
+
+class Sample(NamedTuple):
+    rows: Rows
+    cursors: list[Cursor]
+
+
+def load_weights(network: torch.nn.Module, weights: Weights) -> None:
+    network.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
+
+
+class _Episode:
+    """A live environment, following one stream."""
+
+    def __init__(self, setup: Setup, stream: Stream) -> None:
+        self.setup, self.stream = setup, stream
+        self.env = make_env(setup.spec, rewards=setup.true_reward)
+        self.number = -1
+        self.actions: list[Any] = []
+
+    def start(self, number: int) -> None:
+        stream, starts = self.stream, self.setup.starts
+        rng = np.random.default_rng(derive_seed(stream.seed, stream.name, "episode", number))
+        self.number, self.actions = number, []
+        self.obs = self.env.reset(seed=int(rng.integers(1 << 31)))[0]
+        self.cut = stream.cut_steps if rng.random() < stream.cut_share else episode_limit(self.env)
+        if starts is not None and rng.random() < stream.expert_resets:
+            row = rng.integers(len(starts.obs))
+            set_state(self.env, starts.state[row], int(starts.elapsed[row]))
+            self.obs = starts.obs[row]
+
+    def seek(self, cursor: Cursor) -> None:
+        if self.number != cursor.episode or not np.array_equal(self.cursor.actions, cursor.actions):
+            self.start(cursor.episode)
+            for action in cursor.actions:
+                self.step(action)
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.number, np.array(self.actions))
+
+    def step(self, action: np.ndarray) -> tuple[Any, ...]:
+        """The columns of `Rows`. A time limit or a cut ends the episode but is no termination."""
+        obs = self.obs
+        self.obs, reward, terminated, truncated, _ = self.env.step(action)
+        self.actions.append(action)
+        last = terminated or truncated or len(self.actions) >= self.cut
+        row = obs, action, self.obs, reward, terminated, last, self.stream.run
+        if last:
+            self.start(self.number + 1)
+        return row
+
+
+class Sampler:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.scaling = Scaling(setup.architecture)
+        load_weights(self.scaling, setup.scaling)
+        self._actors: dict[int, torch.nn.Module] = {}
+        self._episodes: dict[Stream, _Episode] = {}
+
+    @torch.inference_mode()
+    def sample(self, order: Order) -> Sample:
+        runs, longest = len(next(iter(order.weights.values()))), max(order.steps)
+        if runs not in self._actors:
+            self._actors = {runs: self.setup.architecture.actor(runs)}
+        actor, scaling = self._actors[runs], self.scaling
+        load_weights(actor, order.weights)
+        episodes = [self._episode(stream, cursor) for stream, cursor in zip(order.streams, order.cursors, strict=True)]
+        shape = (longest, self.setup.architecture.spaces.action_dim)
+        generators = [np.random.default_rng(derive_seed(s.seed, s.name, order.env_steps)) for s in order.streams]
+        uniforms = torch.from_numpy(np.stack([rng.random(shape, np.float32) for rng in generators], 1))
+        rows: list[list[tuple[Any, ...]]] = [[] for _ in episodes]
+        for step, uniform in enumerate(uniforms.unflatten(1, (runs, -1))):
+            obs = torch.from_numpy(np.array([episode.obs for episode in episodes])).unflatten(0, (runs, -1))
+            unit = 2 * uniform - 1 if order.random else actor(scaling.features(obs)).sample(uniform)
+            # A run can overflow before the trainer sees it diverge, and must not take the others down.
+            actions = scaling.from_unit(unit.nan_to_num()).flatten(0, 1).numpy()
+            for episode, action, steps, taken in zip(episodes, actions, order.steps, rows, strict=True):
+                if step < steps:
+                    taken.append(episode.step(action))
+        columns = Rows(*map(np.array, zip(*(row for taken in rows for row in taken), strict=True)))
+        columns.last[np.cumsum(order.steps) - 1] = True
+        if not np.isfinite(columns.next_obs).all():
+            raise FloatingPointError(f"The environment {self.setup.spec.id} returned a non-finite observation.")
+        return Sample(columns._replace(reward=columns.reward.astype(np.float32)), [e.cursor for e in episodes])
+
+    def _episode(self, stream: Stream, cursor: Cursor) -> _Episode:
+        if stream not in self._episodes:
+            self._episodes[stream] = _Episode(self.setup, stream)
+        self._episodes[stream].seek(cursor)
+        return self._episodes[stream]
+
+    def close(self) -> None:
+        for episode in self._episodes.values():
+            episode.env.close()
