@@ -27,9 +27,7 @@ class ControlEnv(gymnasium.Env):
     There is no time limit here: `limit` says what it should be.
     """
 
-    render_mode = "rgb_array"
-
-    def __init__(self, name: str, kwargs: dict[str, Any], *, rewards: bool = True) -> None:
+    def __init__(self, name: str, *, rewards: bool = True, render_mode: str | None = None, **kwargs: Any) -> None:
         if name not in TASKS:
             raise unknown("dm_control task", name, TASKS)
         domain, task = name.split("-")
@@ -37,9 +35,12 @@ class ControlEnv(gymnasium.Env):
         stock = domain_module(domain).SUITE[task](**{"random": 0, **kwargs})
         self.name, self.physics, self.task = name, stock.physics, stock.task
         self.limit = None if math.isinf(stock._step_limit) else math.ceil(stock._step_limit)
+        self.render_mode = render_mode
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": round(1 / stock.control_timestep())}
         self.substeps: int = stock._n_sub_steps
         self.model, self.data = self.physics.model.ptr, self.physics.data.ptr
+        # Random terrain (quadruped-escape) is too large to store with every step.
+        self.state_is_complete = mujoco.mjtGeom.mjGEOM_HFIELD.value not in self.model.geom_type
         self._rewards = rewards
         self._cached = cached_physics(self.physics)
         self._ctrl, self._warnings = self.data.ctrl, self.data.warning.number
@@ -101,7 +102,7 @@ class ControlEnv(gymnasium.Env):
 @cache
 def _drawn_entries(name: str) -> dict[str, np.ndarray]:
     """Masks of the model's entries that differ between episodes, found by resetting a spare copy of the task."""
-    env = ControlEnv(name, {})
+    env = ControlEnv(name)
     draws = []
     for seed in range(3):
         env.reset(seed=seed)

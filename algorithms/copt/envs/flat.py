@@ -45,6 +45,14 @@ class FlatEnv(gymnasium.Wrapper):
         else:
             self.spaces = Spaces(obs_dim=obs_dim, choices=flatdim(self.action_space), terminates=terminates)
 
+    def require(self, spaces: Spaces, owner: str) -> None:
+        """Refuse a saved network that was made for other spaces."""
+        if _described(spaces) != _described(self.spaces):
+            raise InputError(
+                f"The {owner} takes {_described(spaces)}, but {self.env_spec.id} has {_described(self.spaces)}. "
+                "Use the environment that it was trained in."
+            )
+
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         obs, info = self.env.reset(seed=None if seed is None else int(seed), options=options)
         self.elapsed = 0
@@ -60,6 +68,11 @@ class FlatEnv(gymnasium.Wrapper):
                 break
         self.elapsed += 1
         return self.flatten(obs), total, bool(terminated), bool(truncated) or self.elapsed >= self.limit, info
+
+
+def _described(spaces: Spaces) -> str:
+    bounds = ", ".join(f"[{low:.6g}, {high:.6g}]" for low, high in zip(spaces.low, spaces.high, strict=True))
+    return f"{spaces.obs_dim} observations and " + (f"actions in {bounds}" if bounds else f"{spaces.choices} choices")
 
 
 def _chosen_parts(space: Space, spec: EnvSpec) -> dict[str, Space]:
@@ -104,13 +117,12 @@ def _parts_flattener(parts: dict[str, Space]) -> Callable[[Any], np.ndarray]:
 
 def _flat_actions(space: Space, name: str) -> tuple[Box | Discrete, Callable[[Any], Any]]:
     """Our action space, and the function that turns one of its actions into the environment's."""
-    if isinstance(space, Discrete):
-        start = int(space.start)
-        return Discrete(int(space.n)), lambda action: int(action) + start
+    if isinstance(space, Discrete) and space.start == 0:
+        return Discrete(int(space.n)), int
     if not isinstance(space, Box) or not np.issubdtype(space.dtype, np.floating):
         raise InputError(
-            f"{name} has the unsupported action space {space}. Actions must be a Box of floats or one Discrete: "
-            "convert them with a gymnasium.ActionWrapper in a package.module:factory."
+            f"{name} has the unsupported action space {space}. Actions must be a Box of floats or one Discrete "
+            "that starts at 0: convert them with a gymnasium.ActionWrapper in a package.module:factory."
         )
     low, high = space.low.astype(np.float32).ravel(), space.high.astype(np.float32).ravel()
     if not (space.is_bounded() and (low < high).all()):

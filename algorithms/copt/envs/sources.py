@@ -21,9 +21,9 @@ def build(spec: EnvSpec, *, rewards: bool, render: bool) -> tuple[gymnasium.Env,
     kwargs = {**spec.kwargs, "render_mode": "rgb_array"} if render else spec.kwargs
     try:
         if spec.id.startswith(CONTROL_PREFIX):
-            with _without_opengl(not render):
+            with _without_opengl("render_mode" not in kwargs):
                 from copt.envs.control import ControlEnv
-            control = ControlEnv(spec.task, spec.kwargs, rewards=rewards)
+            control = ControlEnv(spec.task, rewards=rewards, **kwargs)
             return control, control.limit
         with warnings.catch_warnings():
             # Demonstrations belong to the version that recorded them, so advice to upgrade does not apply.
@@ -33,10 +33,9 @@ def build(spec: EnvSpec, *, rewards: bool, render: bool) -> tuple[gymnasium.Env,
         raise
     except Exception as error:
         raise InputError(f"Could not build the environment {spec.id!r}: {type(error).__name__}: {error}") from error
-    limit = env.spec and env.spec.max_episode_steps
     if isinstance(env, TimeLimit):
         return env.env, env._max_episode_steps
-    return env, limit
+    return env, env.spec.max_episode_steps if env.spec else None
 
 
 @contextmanager

@@ -18,8 +18,7 @@ def can_set_state(env: FlatEnv) -> bool:
     """Resets the environment if that is the only way to tell."""
     simulator: Any = env.unwrapped
     if _has_accessors(simulator):
-        # Random terrain (quadruped-escape) is too large to store with every step.
-        return not getattr(getattr(simulator, "model", None), "nhfield", 0)
+        return getattr(simulator, "state_is_complete", True)
     if _is_gymnasium_mujoco(simulator):
         return True
     if getattr(simulator, "state", None) is None:

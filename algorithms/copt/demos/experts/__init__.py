@@ -1,0 +1,71 @@
+"""The experts that ship with the package, so that their tasks need no file of demonstrations."""
+
+import hashlib
+import io
+import json
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from importlib import metadata, resources
+
+import numpy as np
+
+from copt.cache import cache_dir
+from copt.demos.dataset import VERSION, Demos
+from copt.demos.record import record_demos
+from copt.envs import EnvSpec, make_env
+from copt.envs.spec import CONTROL_PREFIX
+from copt.errors import InputError
+from copt.rollout.play import Act
+
+TASKS = ("cartpole-swingup", "finger-spin", "hopper-hop", "hopper-stand")
+MIN_EPISODES, MAX_EPISODES = 10, 1000
+SEED = 20_000
+"""Far from the seeds that people choose, so that no evaluation starts where a demonstration does."""
+
+
+def load_expert(task: str) -> Act:
+    """A deterministic two-layer policy, trained with TD3 on the task's true reward."""
+    with np.load(io.BytesIO(_weights(task))) as stored:
+        w0, b0, w1, b1, w2, b2 = (stored[name].astype(np.float32) for name in ("w0", "b0", "w1", "b1", "w2", "b2"))
+
+    def act(obs: np.ndarray) -> np.ndarray:
+        x = (np.sign(obs) * np.log1p(np.abs(obs))) @ w0 + b0
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return np.tanh(np.maximum(np.maximum(x, 0) @ w1 + b1, 0) @ w2 + b2)
+
+    return act
+
+
+def bundled_demos(spec: EnvSpec, count: int | None = None) -> Demos:
+    """At least `count` episodes of the task's expert, recorded on first use and then read from the cache."""
+    if spec.id.removeprefix(CONTROL_PREFIX) not in TASKS or not spec.id.startswith(CONTROL_PREFIX):
+        make_env(spec).close()  # a misspelt id is the likelier mistake
+        raise InputError(
+            f"No expert is bundled for {spec.id}, so `demos` must name a file. "
+            f"Experts are bundled for: {', '.join(CONTROL_PREFIX + task for task in TASKS)}."
+        )
+    count = max(count or 0, MIN_EPISODES)
+    if count > MAX_EPISODES:
+        raise InputError(f"A bundled expert records at most {MAX_EPISODES} episodes, not {count}. Lower num_demos.")
+    origin = [asdict(spec), count, SEED, VERSION, metadata.version("mujoco"), metadata.version("dm_control")]
+    key = hashlib.sha256(json.dumps(origin, sort_keys=True).encode() + _weights(spec.task)).hexdigest()[:16]
+    path = cache_dir("demos") / f"{spec.task}-{key}.npz"
+    with suppress(InputError):  # missing or damaged
+        return Demos.load(path)
+    demos = _record(spec, count)
+    demos.save(path)
+    return demos
+
+
+def _record(spec: EnvSpec, count: int) -> Demos:
+    """The expert sees the whole observation, even where the learner is to see only `obs_keys`."""
+    whole = replace(spec, obs_keys=None)
+    with closing(make_env(spec)) as env, closing(make_env(whole)) as whole_env:
+        keys = np.repeat(list(whole_env.obs_widths), list(whole_env.obs_widths.values()))
+        columns = np.concatenate([np.flatnonzero(keys == key) for key in env.obs_widths])
+    demos = record_demos(load_expert(spec.task), whole, count, SEED)
+    return replace(demos, episodes=replace(demos.episodes, obs=demos.episodes.obs.take(columns, axis=1)))
+
+
+def _weights(task: str) -> bytes:
+    return (resources.files(__name__) / f"{task}.npz").read_bytes()

@@ -1,0 +1,98 @@
+"""The command-line flags that describe an environment, and a saved policy to play in it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from copt.envs import EnvSpec, make_env
+from copt.errors import InputError
+
+if TYPE_CHECKING:
+    from copt.core.policy import Policy
+
+MAX_EPISODES = 100_000
+
+
+def add_env_flags(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    """All but --action-repeat, which comes with the reader's flags or the policy's."""
+    group = parser.add_argument_group("the environment")
+    group.add_argument("--env", required=required, help="dm_control/DOMAIN-TASK, a Gymnasium id or module:factory")
+    group.add_argument("--env-kwargs", type=_mapping, metavar="JSON", help="its arguments, as in '{\"g\": 9.81}'")
+    group.add_argument("--obs-keys", metavar="NAMES", help="the parts of a Dict observation to use, in order")
+    group.add_argument("--max-episode-steps", type=int, metavar="N", help="the time limit")
+
+
+def spec_from_flags(args: argparse.Namespace, base: EnvSpec | None = None) -> EnvSpec:
+    """`base`, by default plain --env, with whatever else the flags say."""
+    given = {
+        "kwargs": args.env_kwargs,
+        "obs_keys": args.obs_keys and [key.strip() for key in args.obs_keys.split(",")],
+        "max_episode_steps": args.max_episode_steps,
+        "action_repeat": vars(args).get("action_repeat", vars(args).get("read_action_repeat")),
+    }
+    return replace(base or EnvSpec(args.env), **{name: value for name, value in given.items() if value is not None})
+
+
+def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("policy", type=Path, metavar="POLICY", help="a folder with policy.json, as in DIR/policies/RUN")
+    parser.add_argument("--episodes", type=_within(1, MAX_EPISODES), default=10, metavar="N", help="default: 10")
+    parser.add_argument("--seed", type=_within(0, 2**63), default=0, metavar="S", help="default: 0")
+    parser.add_argument("--action-repeat", type=int, metavar="N", help="default: the policy's own, as is --env")
+    add_env_flags(parser)
+
+
+def policy_from_flags(args: argparse.Namespace) -> tuple[Policy, EnvSpec]:
+    """The saved policy, and an environment that it fits: the one it was trained in, unless the flags differ."""
+    import torch
+
+    from copt.core.policy import Policy
+
+    torch.set_num_threads(1)  # batches are small, and results then do not depend on the machine's cores
+    policy = Policy.load(args.policy)
+    spec = spec_from_flags(args, _base_spec(policy.info, args.env))
+    with closing(make_env(spec)) as env:
+        env.require(policy.spaces, "policy")
+    return policy, spec
+
+
+def _base_spec(info: dict[str, Any], name: str | None) -> EnvSpec:
+    try:
+        own = EnvSpec(**info["env"])
+    except (KeyError, TypeError):
+        if name is None:
+            raise InputError("This policy does not say which environment it is for. Give --env.") from None
+        return EnvSpec(name)
+    if name is None and own.imports_code:
+        raise InputError(
+            f"This policy's environment is {own.id!r}, and building it runs that module's code with the arguments "
+            f"{own.kwargs}. If you trust it, name it yourself with --env."
+        )
+    if name in (None, own.id):
+        return own
+    with closing(make_env(name)) as env:
+        keys = own.obs_keys if set(own.obs_keys or ()) <= set(env.obs_widths) else None
+    return EnvSpec(name, action_repeat=own.action_repeat, obs_keys=keys)
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise argparse.ArgumentTypeError(f"expected a JSON object such as '{{\"g\": 9.81}}', not {text!r:.80}")
+
+
+def _within(least: int, most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most:,}, not {text}")
+        return int(text)
+
+    return count

@@ -1,0 +1,135 @@
+"""What a user does with a saved policy: evaluate, record, export, and train on its reward."""
+
+import json
+from dataclasses import asdict
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from copt.core.policy import Policy
+from copt.demos.check import check_demos
+from copt.demos.readers import read_demos
+from copt.envs import EnvSpec, make_env
+from copt.errors import InputError
+from copt.export import to_onnx
+from copt.methods import build_method
+from copt.methods.learned_reward import LearnedReward
+from copt.rollout.play import episode_seed
+from copt.rollout.reward_wrapper import LearnedRewardWrapper
+from copt.spaces import Spaces
+from copt_service.cli import main
+
+SWING = EnvSpec("Pendulum-v1", {"g": 4.0}, action_repeat=2)
+LOPSIDED = Spaces(obs_dim=5, low=(0.0, -0.3), high=(10.0, 0.1))
+
+
+def randomised(network):
+    generator = torch.Generator().manual_seed(0)
+    for weight in network.parameters():
+        weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[-2] ** 0.5)
+    obs = 3 + 2 * torch.randn(50, network.spaces.obs_dim, generator=generator)
+    network.scaling.fit(obs, floor=0.01)
+    return network
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(spec, spaces=None):
+        architecture = build_method("copt-ail").architecture(spaces or make_env(spec).spaces)
+        randomised(Policy(architecture, {"env": asdict(spec)})).save(tmp_path / "policy")
+        return str(tmp_path / "policy")
+
+    return save
+
+
+def evaluated(capsys, *arguments):
+    assert main(["evaluate", *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_evaluate_plays_the_policy_s_own_environment(saved, capsys):
+    folder = saved(SWING)
+    policy, env, expected = Policy.load(folder), gymnasium.make("Pendulum-v1", g=4.0), 0.0
+    obs, _ = env.reset(seed=episode_seed(5, 0))
+    for _ in range(100):
+        action = policy.act(obs)
+        for _ in range(2):
+            obs, reward, *_ = env.step(action)
+            expected += reward
+    one = [folder, "--episodes", "1", "--seed", "5"]
+    assert evaluated(capsys, *one)["mean_return"] == pytest.approx(expected)
+    assert evaluated(capsys, *one, "--env", "Pendulum-v1")["returns"] == pytest.approx([expected])
+    assert evaluated(capsys, *one, "--env-kwargs", "{}")["mean_return"] != pytest.approx(expected)
+
+
+def test_evaluate_refuses_an_environment_that_does_not_fit(saved, capsys):
+    assert main(["evaluate", saved(SWING), "--env", "CartPole-v1"]) == 2
+    assert "3 observations and actions in [-2, 2], but CartPole-v1 has 4" in capsys.readouterr().err
+
+
+def test_a_policy_file_cannot_make_us_run_code(saved, tmp_path, capsys):
+    folder = saved(EnvSpec("os:mkdir", {"path": str(tmp_path / "ran")}), LOPSIDED)
+    assert main(["evaluate", folder]) == 2
+    assert "name it yourself with --env" in capsys.readouterr().err and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("spec", [SWING, EnvSpec("CartPole-v1")])
+def test_recorded_episodes_are_the_evaluated_ones(saved, tmp_path, capsys, spec):
+    arguments, out = [saved(spec), "--episodes", "3"], tmp_path / "demos.npz"
+    score = evaluated(capsys, *arguments)["mean_return"]
+    assert main(["demos", "record", *arguments, "--out", str(out)]) == 0
+    demos = read_demos(out)
+    assert demos.mean_return == pytest.approx(score) and demos.action_repeat == spec.action_repeat
+    assert check_demos(demos, spec).replay_error < 1e-4
+    assert main(["demos", "record", *arguments, "--out", str(out)]) == 2
+
+
+@pytest.mark.parametrize(
+    ("method", "spaces"),
+    [
+        ("copt-ail", LOPSIDED),
+        ("copt-ail", Spaces(obs_dim=4, choices=3)),
+        ("csil", LOPSIDED),
+        pytest.param("copt-ail-paper", LOPSIDED, marks=pytest.mark.slow),
+    ],
+)
+def test_onnx_matches_the_policy(method, spaces):
+    policy = randomised(Policy(build_method(method).architecture(spaces)))
+    model = to_onnx(policy)
+    session = onnxruntime.InferenceSession(model)
+    assert [(i.name, i.type, i.shape) for i in session.get_inputs()] == [
+        ("obs", "tensor(float)", ["batch", spaces.obs_dim])
+    ]
+    assert b"site-packages" not in model
+    rng = np.random.default_rng(0)
+    for batch in 1, 7:
+        obs = rng.normal(3, 4, (batch, spaces.obs_dim)).astype(np.float32)
+        [action] = session.run(None, {"obs": obs})
+        np.testing.assert_allclose(action, policy.act(obs), rtol=0, atol=1e-5, strict=True)
+    [wild] = session.run(None, {"obs": 1e6 * obs})
+    assert (np.float32(spaces.low or 0) <= wild).all() and (wild <= np.float32(spaces.high or 2)).all()
+
+
+def test_export_never_overwrites(saved, tmp_path):
+    (tmp_path / "policy.onnx").write_text("mine")
+    assert main(["export", saved(SWING), "--out", str(tmp_path / "policy.onnx")]) == 2
+    assert (tmp_path / "policy.onnx").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
+def test_the_wrapper_pays_the_saved_reward(name, tmp_path):
+    reward = randomised(LearnedReward(build_method("copt-ail"), make_env(name).spaces))
+    reward.save(tmp_path)
+    env, plain = LearnedRewardWrapper(gymnasium.make(name), tmp_path), gymnasium.make(name)
+    obs, _ = env.reset(seed=0)
+    plain.reset(seed=0), env.action_space.seed(0)
+    for _ in range(3):
+        action = env.action_space.sample()
+        next_obs, paid, _, _, info = env.step(action)
+        assert paid == reward([obs], [action], [next_obs])[0] != info["true_reward"] == plain.step(action)[1]
+        obs = next_obs
+    with pytest.raises(InputError, match="The reward takes"):
+        LearnedRewardWrapper(gymnasium.make("Acrobot-v1"), reward)
