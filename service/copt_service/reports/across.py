@@ -1,0 +1,36 @@
+"""Comparing variants over several tasks."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from copt_service.reports.groups import Group, Variant, by
+from copt_service.reports.statistics import Estimate, improvement, iqm
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tasks: list[str]
+    scores: dict[Variant, list[np.ndarray]]
+    """For each variant with a finished run on every one of `tasks`, its seeds' scores on each. Best IQM first."""
+    iqm: dict[Variant, Estimate]
+    beats: dict[tuple[Variant, Variant], Estimate]
+    left_out: list[str]
+    """The tasks and variants that could not take part."""
+
+
+def compare(groups: list[Group]) -> Comparison | None:
+    """Compare on the largest set of tasks that some variant has scores on: averages over unlike sets mean nothing."""
+    scored = by(lambda group: group.variant, (group for group in groups if len(group.scores)))
+    if not scored:
+        return None
+    suites = by(lambda variant: tuple(group.task for group in scored[variant]), scored)
+    tasks = max(suites, key=lambda suite: (len(suite), len(suites[suite])))
+    scores = {variant: [group.scores for group in scored[variant]] for variant in suites[tasks]}
+    iqms = {variant: iqm(seeds) for variant, seeds in scores.items()}
+    scores = dict(sorted(scores.items(), key=lambda item: -iqms[item[0]].value))
+    beats = {(a, b): improvement(scores[a], scores[b]) for a, b in combinations(scores, 2)}
+    left_out = {group.task for group in groups if group.task not in tasks}
+    left_out |= {group.variant.label for group in groups if group.variant not in scores}
+    return Comparison(list(tasks), scores, iqms, beats, sorted(left_out))

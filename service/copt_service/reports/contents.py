@@ -1,0 +1,169 @@
+"""What a report says, section by section."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from copt_service.reports import tables
+from copt_service.reports.across import compare
+from copt_service.reports.diagnostics import DISTANCES, agreements
+from copt_service.reports.figures import aggregates, curves, outcomes
+from copt_service.reports.figures.style import Styles, styles
+from copt_service.reports.formats import Table
+from copt_service.reports.groups import Group, group_runs, leading
+from copt_service.reports.sources import Results, Run
+
+MAX_PANELS = 16
+MAX_DIAGNOSTIC_PANELS = 8
+MAX_LINES = 16
+MAX_SETTINGS = 6
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    draw: Callable[[], Figure | None]
+    """Gives None where the runs hold nothing for this figure."""
+
+
+Sections = dict[str, list[Chart | Table | str]]
+
+
+def contents(experiments: list[Results]) -> tuple[list[str], Sections]:
+    """The notes that head the page, and its sections by title."""
+    runs = [run for experiment in experiments for run in experiment.runs]
+    groups = group_runs(runs)
+    per_method = min(MAX_SETTINGS, max(2, MAX_LINES // len({run.method for run in runs})))
+    best = leading(groups, per_method)
+    tasks = list(dict.fromkeys(group.task for group in groups))
+    drawn = [group for group in best if group.task in tasks[:MAX_PANELS]]
+    looks = styles(group.variant for group in best)
+
+    notes = _cautions(experiments, groups)
+    if len(best) < len(groups):
+        notes.append(
+            f"Curves and comparisons show the best {per_method} settings of each method, chosen by true return, which "
+            "flatters them. The sweep figure and the tables for each task hold all settings."
+        )
+    if len(tasks) > MAX_DIAGNOSTIC_PANELS:
+        notes.append(
+            f"Figures by task stop after {MAX_PANELS} tasks, and those of diagnostics after {MAX_DIAGNOSTIC_PANELS}. "
+            "Choose others with --env."
+        )
+    diagnosed = [group for group in drawn if group.task in tasks[:MAX_DIAGNOSTIC_PANELS]]
+    sweep = "One point for each run on any task; lines join the means of finished runs at each value."
+    return notes, {
+        "Learning curves": _learning_curves(drawn, looks),
+        "Final scores": _final_scores(groups, drawn, looks),
+        "Time to 90% of the expert": _time_to_expert(groups, drawn, looks),
+        "Across tasks" if len(tasks) > 1 else "Comparison": _across_tasks(best, looks),
+        "Sweep": [Chart("sweep", "Score against each setting", sweep, partial(outcomes.sweep, runs, MAX_PANELS))],
+        "Diagnostics without the true reward": _diagnostics(runs, diagnosed, looks),
+        "Runs": [tables.unfinished(groups), tables.all_runs(groups)],
+    }
+
+
+def _cautions(experiments: list[Results], groups: list[Group]) -> list[str]:
+    runs = [run for group in groups for run in group.runs]
+    early = [run for run in runs if not run.complete]
+    unknown = sorted({run.env for run in runs if run.mean_return is not None and not run.expert_return})
+    negative = sorted({run.env for run in runs if (run.expert_return or 0) < 0})
+    cautions = {
+        f"Not in the means: {tables.tally(early)}. Figures mark them with ×; “Runs” gives the causes.": early,
+        "A search used the true return to choose or prune runs, so these results are not reward-free.": any(
+            experiment.selected_by_true_return for experiment in experiments
+        ),
+        "Where only one seed finished there is no interval, and a difference may be luck.": any(
+            len(group.complete) == 1 for group in groups
+        ),
+        "Runs that differ in settings, budget or demonstrations, or that repeat a seed, are not pooled. "
+        "Their names say how they differ.": any(group.variant.label != group.variant.method for group in groups),
+        f"No scores for {', '.join(unknown)}: the demonstrations' return is unknown or zero.": unknown,
+        f"The expert's return is negative on {', '.join(negative)}. The score there is 1 + (return − expert) / "
+        "|expert|: 0.9 is a return 10% worse than the expert's, and poor policies score far below 0.": negative,
+    }
+    return [text for text, applies in cautions.items() if applies]
+
+
+def _learning_curves(drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
+    caption = (
+        "Mean of the finished seeds, with a 95% bootstrap interval: for two or three seeds just their range, which "
+        "understates the doubt. Methods that use no simulator, such as BC, are level lines."
+    )
+    timing = "Wall time includes pretraining, and depends on the machine and on what else ran on it."
+    return [
+        Chart(f"curves-{clock}", f"Return against {x}", text, partial(curves.learning_curves, drawn, looks, clock))
+        for clock, x, text in (("steps", "environment steps", caption), ("minutes", "wall time", timing))
+    ]
+
+
+def _final_scores(groups: list[Group], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
+    caption = "The last policy, never the best one seen. A score is this return divided by the expert's."
+    return [
+        Chart("final-returns", "Final returns", caption, partial(outcomes.final_returns, drawn, looks)),
+        tables.score_matrix(groups),
+        tables.final_scores(groups),
+    ]
+
+
+def _time_to_expert(groups: list[Group], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
+    caption = "Each run's first evaluation with a score of 0.9. The grey column counts the runs that never got there."
+    charts = [
+        Chart(f"{clock}-to-expert", clock.title(), caption, partial(outcomes.times_to_expert, drawn, looks, clock))
+        for clock in curves.CLOCKS
+    ]
+    return [*charts, tables.time_to_expert(groups)]
+
+
+def _across_tasks(groups: list[Group], looks: Styles) -> list[Chart | Table | str]:
+    comparison = compare(groups)
+    if comparison is None or (len(comparison.tasks) == 1 and len(comparison.scores) == 1):
+        return []
+    text = (
+        f"Final scores of finished runs on {', '.join(comparison.tasks)}. Each task weighs the same. Intervals come "
+        "from resampling seeds within each task, and are too narrow with fewer than about five seeds."
+    )
+    if comparison.left_out:
+        text += f" Left out for want of a score on every task: {', '.join(comparison.left_out)}."
+    middle = "The mean of the middle half of all runs, with its 95% interval."
+    above = "A curve that is nowhere below another is better at every level."
+    beats = "The chance that a run of the row's method beats one of the column's, on a task picked at random."
+    return [
+        text,
+        Chart("iqm", "Interquartile mean", middle, partial(aggregates.interquartile_means, comparison, looks)),
+        Chart("profiles", "Performance profiles", above, partial(aggregates.profiles, comparison, looks)),
+        Chart("improvement", "Probability of improvement", beats, partial(aggregates.improvements, comparison)),
+        tables.interquartile_means(comparison),
+        tables.improvements(comparison),
+    ]
+
+
+def _diagnostics(runs: list[Run], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
+    def chart(name: str, title: str, caption: str, y: str, beside: str = "") -> Chart:
+        draw = partial(curves.diagnostic_curves, drawn, looks, name, y, beside)
+        return Chart(name.replace("_", "-"), title, caption, draw)
+
+    def distance(name: str, y: str, caption: str) -> Chart:
+        return chart(name, DISTANCES[name], caption, y)
+
+    found = agreements(runs)
+    reward = "Mean per step. The gap should close as the learner nears the expert. Each method has its own scale."
+    scatter = "One point for each evaluation. The reward is learnt along with the policy, so its scale drifts."
+    return [
+        tables.diagnostics_overall(found),
+        tables.diagnostics_by_task(found),
+        chart("policy_reward", "Learned reward on learner and expert data", reward, "Learned reward", "expert_reward"),
+        distance("state_distance", "Distance", "Mean distance to the nearest neighbour, both ways, in scaled inputs."),
+        distance("held_out_action_error", "Action error", "On episodes beyond num_demos, which training never sees."),
+        distance("demo_action_error", "Action error", "No episodes were held out, so this shows fit, not skill."),
+        Chart(
+            "reward-against-return",
+            "Learned reward against true return",
+            scatter,
+            partial(curves.reward_against_return, drawn, looks),
+        ),
+    ]

@@ -1,0 +1,43 @@
+"""A video for each run of an experiment, beside one of its demonstrations."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from copt.core.policy import Policy
+from copt.demos.dataset import Demos
+from copt.envs import EnvSpec
+from copt.errors import InputError
+from copt_service.reports.groups import by
+from copt_service.reports.sources import Run
+from copt_service.reports.video import Camera
+
+
+def filming_order(runs: list[Run]) -> list[Run]:
+    """The runs that have a policy: each method's best on each task, then the second best of each, and so on."""
+    rivals = by(lambda run: (run.env, run.method), (run for run in runs if run.policy))
+    ranked = [sorted(part, key=lambda run: (not run.complete, -(run.mean_return or 0))) for part in rivals.values()]
+    places = [(place, run) for part in ranked for place, run in enumerate(part)]
+    return [run for _, run in sorted(places, key=lambda pair: (pair[0], pair[1].env))]
+
+
+def film_run(camera: Camera, folder: Path, run: Run, *, suffix: str = ".gif", named_env: bool) -> Path:
+    """Write FOLDER/videos/NAME.gif. With `named_env`, the user named `run.env`, so it may import a module."""
+    policy = Policy.load(folder / str(run.policy))
+    spec = EnvSpec(**policy.info["env"])
+    if spec.imports_code and not (named_env and spec.id == run.env):
+        raise InputError(f"Filming this policy would import {spec.id!r}. If you trust it, name it with --env.")
+    name = re.sub(r"[^\w.=,+-]", "_", run.name or Path(str(run.policy)).name)
+    path = folder / "videos" / f"{name}{suffix}"
+    demo = _first_states(folder / run.demos, run.demos_hash) if run.demos else None
+    camera.film(policy.act, spec, path, label=f"{run.method}, seed {run.seed}", demo=demo)
+    return path
+
+
+@lru_cache(8)
+def _first_states(path: Path, digest: str | None) -> np.ndarray | None:
+    """Cached by the digest too, as a later experiment may put other demonstrations at the same path."""
+    states = Demos.load(path).episodes[0].state if path.is_file() else None
+    return None if states is None else states.copy()
