@@ -38,6 +38,11 @@ class Rows:
         names = (column.name for column in fields(self) if column.name not in ("lengths", "has_final", "notes"))
         return {name: values for name in names if (values := getattr(self, name)) is not None}
 
+    def keep(self, rows: np.ndarray) -> None:
+        """Keep these rows, in this order. A column at a time, so that only one is ever held twice."""
+        for name in list(self.columns()):
+            setattr(self, name, getattr(self, name)[rows])
+
 
 def join_rows(parts: Sequence[Rows]) -> Rows:
     """The rows of several files as one, for formats that let an episode run on into the next file."""
@@ -108,8 +113,7 @@ def _regroup(rows: Rows, ids: np.ndarray) -> None:
         by_step = np.lexsort((step, first_row[group]))
         if not ((np.diff(group[by_step]) == 0) & (np.diff(step[by_step]) == 0)).any():
             order = by_step
-    for name in list(rows.columns()):
-        setattr(rows, name, getattr(rows, name)[order])
+    rows.keep(order)
 
 
 def _last_steps(rows: Rows) -> np.ndarray:

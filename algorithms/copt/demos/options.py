@@ -54,8 +54,6 @@ class ReadOptions:
             object.__setattr__(self, "column_order", order)
         if self.action_repeat is not None and self.action_repeat < 1:
             raise InputError(f"action_repeat must be at least 1, not {self.action_repeat}.")
-        if self.action_units not in (None, "normalized"):
-            raise InputError(f"action_units must be `normalized` or left out, not {self.action_units!r}.")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}.")
 

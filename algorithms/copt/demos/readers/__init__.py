@@ -17,6 +17,7 @@ from copt.demos.limits import allowance, explained
 from copt.demos.options import ReadOptions
 from copt.demos.readers.files import Content, find_files, open_content
 from copt.demos.readers.layouts import LAYOUTS
+from copt.demos.readers.rllib import drop_rewrites
 from copt.demos.readers.roles import NoDemos
 from copt.demos.repairs import repair
 from copt.errors import InputError, unknown
@@ -53,14 +54,14 @@ def read_demos(path: str | Path | Sequence[str | Path], options: ReadOptions = R
 
 def _read_files(files: list[Path], options: ReadOptions, skipped: list[str]) -> list[Demos]:
     parts: list[Demos] = []
-    rllib: list[Rows] = []  # its episodes run on from one file into the next
+    rllib: dict[str, list[Rows]] = defaultdict(list)  # its episodes run on from one file into the next
     loose: dict[Path, dict[str, np.ndarray]] = defaultdict(dict)  # obs.npy beside actions.npy
 
     def add(content: Content) -> None:
         name = options.format or next(name for name, layout in LAYOUTS.items() if layout.recognise(content))
         rows = LAYOUTS[name].read(content, options)
         if name == "rllib":
-            rllib.append(rows)
+            rllib[content.kind].append(rows)
         else:
             parts.append(_demos(rows, content.kind if name == "table" else name))
 
@@ -77,9 +78,12 @@ def _read_files(files: list[Path], options: ReadOptions, skipped: list[str]) -> 
     for folder, arrays in loose.items():
         with _skipping(skipped), explained(folder):
             add(Content(folder, "arrays", arrays))
-    if rllib:
+    for kind, pieces in rllib.items():
         with explained(files[0] if len(files) == 1 else files[0].parent):
-            parts.append(_demos(join_rows(rllib), "rllib"))
+            rows = join_rows(pieces)
+            if kind == "parquet" and len(pieces) > 1:
+                drop_rewrites(rows)
+            parts.append(_demos(rows, "rllib"))
     return parts
 
 

@@ -1,5 +1,6 @@
 """Each format's layout: how to recognise it from the content, and what sets it apart from plain named columns."""
 
+import json
 import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -60,11 +61,26 @@ def _is_minari(content: Content) -> bool:
 
 
 def _minari(content: Content, options: ReadOptions) -> Rows:
+    data = content.path.absolute().parents[content.kind != "hdf5"]
+    # Storage loses the order of a Dict's keys. The metadata has it, and a ChainMap lists its last map's keys first.
+    order: dict[str, Any] = {}
+    if (data / "metadata.json").is_file():
+        metadata = json.loads((data / "metadata.json").read_bytes())
+        for name in ("observation", "action"):
+            order |= dict.fromkeys(_space_leaves(json.loads(metadata.get(f"{name}_space", "{}")), f"{name}s"))
+    columns = Columns(_numbered(content.tree)) if content.kind == "hdf5" else content.tree
+    order = {name: None for name in order if name in columns}
     if content.kind == "hdf5":
-        return _episodes(_numbered(content.tree), options)
-    table = content.tree  # one episode in T+1 rows; all but the observation is padding in the last
-    padded = {name: table[name][:-1] for name in table if name.startswith(("actions", "rewards", "term", "trunc"))}
-    return gather(ChainMap(padded, table), options, by_episode=False, lengths=len(padded["rewards"]))
+        return gather(ChainMap(columns, order), options, by_episode=True)
+    # One episode in T+1 rows: in the last, all but the observation is padding.
+    steps = {name: columns[name][:-1] for name in columns if name.startswith(("actions", "rewards", "term", "trunc"))}
+    return gather(ChainMap(steps, columns, order), options, by_episode=False, lengths=len(steps["rewards"]))
+
+
+def _space_leaves(space: dict[str, Any], path: str) -> list[str]:
+    if space.get("type") != "Dict":
+        return [path]
+    return [leaf for key, member in space["subspaces"].items() for leaf in _space_leaves(member, f"{path}/{key}")]
 
 
 def _robomimic(content: Content, options: ReadOptions) -> Rows:

@@ -43,6 +43,30 @@ def read_steps(table: Any, options: ReadOptions) -> Rows:
     return gather(ChainMap(columns, table), _by_agent(table, options), by_episode=False)
 
 
+def drop_rewrites(rows: Rows) -> None:
+    """Without `output_max_rows_per_file`, RLlib writes everything so far again at each iteration. Keep one copy."""
+    if rows.episode is None or rows.next_obs is None or not len(rows.obs) == len(rows.next_obs) == len(rows.action):
+        return
+    order = np.argsort(rows.episode, kind="stable")
+    obs, next_obs, action = (_fingerprint(values)[order] for values in (rows.obs, rows.next_obs, rows.action))
+    new_episode = np.r_[True, np.diff(rows.episode[order]) != 0]
+    new_copy = new_episode | np.r_[True, obs[1:] != next_obs[:-1]]
+    starts, copy = np.flatnonzero(new_copy), np.cumsum(new_copy) - 1
+    last_row = np.flatnonzero(np.r_[new_episode[1:], True])[np.cumsum(new_episode) - 1]
+    twin = starts[copy[last_row]] + np.arange(len(order)) - starts[copy]  # the same step in the episode's last copy
+    repeated = (copy != copy[last_row]) & (twin <= last_row)
+    repeated &= (obs == obs.take(twin, mode="clip")) & (action == action.take(twin, mode="clip"))
+    if (dropped := np.logical_and.reduceat(repeated, starts)[copy]).any():
+        rows.keep(np.sort(order[~dropped]))
+        rows.notes.append(f"Dropped {dropped.sum()} steps that RLlib wrote more than once.")
+
+
+def _fingerprint(values: np.ndarray) -> np.ndarray:
+    """[N] uint32, equal for equal rows."""
+    words = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    return words @ (np.random.default_rng(0).integers(2**32, size=words.shape[1], dtype=np.uint32) | 1)
+
+
 def _by_agent(columns: Mapping[str, Any], options: ReadOptions) -> ReadOptions:
     """Agents share an episode's id."""
     if "agent_index" in columns and "eps_id" in columns and not options.episode:
@@ -118,7 +142,7 @@ def _chunk(cell: bytes) -> dict[str, Any]:
         **{f"new_{name}": values[start + 1 :] for name, values in parts.items()},
         "actions": action,
         "rewards": reward,
-        "terminateds": (steps == steps[-1]) & bool(state["is_terminated"]),
+        "terminateds": (steps == steps[-1]) & bool(_decode(state["is_terminated"])),
         "eps_id": np.full(len(steps), hash(str(state["id_"]))),
         "t": steps + state["t_started"],
     }
@@ -128,6 +152,8 @@ def _decode(data: Any) -> Any:
     """msgpack-numpy's arrays, a list of them, or a list of dicts of them, with time as the first axis."""
     if isinstance(data, dict):
         return _decode([data])[0] if b"nd" in data else {key: _decode(value) for key, value in data.items()}
+    if not isinstance(data, list):
+        return data
     if len(set(map(type, data))) > 1:  # Python's numbers among NumPy's, as rewards often are
         return np.concatenate([_decode([step]) for step in data])
     if not data or not isinstance(data[0], dict):

@@ -1,0 +1,100 @@
+"""No transition is invented, and none is lost."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from copt.demos.cutting import Rows, cut
+from copt.demos.dataset import Demos, Episode
+from copt.demos.options import ReadOptions, order_text
+from copt.demos.repairs import repair
+from copt.errors import InputError
+
+lengths = st.lists(st.integers(1, 6), min_size=1, max_size=6)
+
+
+def numbered(steps, final=True):
+    """Observation t of episode i is 100 i + t, and so are its action and its reward."""
+    rows = [100.0 * i + np.arange(count + 1) for i, count in enumerate(steps)]
+    return Demos([Episode(row if final else row[:-1], row[:-1], row[:-1], terminated=True) for row in rows])
+
+
+@given(lengths, st.sampled_from(["done", "first", "episode", "step", "next_obs", "lengths"]), st.booleans())
+def test_any_one_marker_finds_the_episodes(steps, marker, final):
+    step, episode = np.concatenate([np.arange(count) for count in steps]), np.repeat(np.arange(len(steps)), steps)
+    obs = (100.0 * episode + step)[:, None]
+    done = np.r_[step[1:] == 0, False]  # the tail has no flag
+    markers = {"done": done, "first": step == 0, "episode": episode, "step": step, "next_obs": obs + 1}
+    if marker == "step" and 1 in steps[:-1]:
+        marker = "episode"  # a count that stands still is not a reset
+    given = {marker: (markers | {"lengths": np.array(steps)})[marker]}
+    stored = numbered(steps).episodes.obs if final and marker != "next_obs" else obs
+    demos = Demos(cut(Rows(obs=stored, action=obs, **given)))
+    assert demos.episodes.steps.tolist() == steps
+    transitions = demos.transitions()
+    assert len(transitions.obs) == sum(steps) - (0 if final or marker == "next_obs" else len(steps))
+    np.testing.assert_array_equal(transitions.next_obs, transitions.obs + 1)
+    np.testing.assert_array_equal(transitions.action, transitions.obs)
+
+
+@given(lengths, st.randoms())
+def test_shuffled_rows_find_their_episode_and_place(steps, random):
+    pairs = [(i, t) for i, count in enumerate(steps) for t in range(count)]
+    episode, step = np.array(random.sample(pairs, len(pairs))).T
+    obs = (100.0 * episode + step)[:, None]
+    transitions = Demos(cut(Rows(obs=obs, action=obs, episode=episode, step=step))).transitions()
+    assert len(transitions.obs) == sum(steps) - len(steps)
+    np.testing.assert_array_equal(transitions.next_obs, transitions.obs + 1)
+
+
+def test_reused_ids_and_missing_rows_are_not_bridged(read_arrays):
+    obs = np.arange(9.0)
+    assert read_arrays(obs=obs, action=obs, episode=np.repeat([0, 1, 0], 3)).episodes.steps.tolist() == [3, 3, 3]
+    demos = read_arrays(obs=obs, action=obs, step=[0, 1, 2, 3, 7, 8, 9, 0, 1])
+    assert demos.episodes.steps.tolist() == [4, 3, 2]
+    assert "step count skips" in demos.notes[0]
+
+
+def test_a_count_of_observations_that_fits_neither_reading_is_refused(read_arrays):
+    with pytest.raises(InputError, match="4 actions in 2 episode.* need 4 or 6 observations, but there are 5"):
+        read_arrays(obs=np.arange(5.0), action=np.zeros(4), done=[0, 1, 0, 1])
+
+
+def test_only_a_recorded_final_observation_is_terminal():
+    assert numbered([2, 1]).transitions().terminated.tolist() == [False, True, True]
+    without = numbered([3, 1, 2], final=False).transitions()
+    assert (without.terminated.any(), without.last.tolist()) == (False, [False, True, True])
+
+
+@given(lengths, st.booleans(), st.sampled_from([-2, -1, 1, 2]))
+def test_action_offset(steps, final, offset):
+    transitions = repair(numbered([*steps, 5], final), ReadOptions(action_offset=offset)).transitions()
+    np.testing.assert_array_equal(transitions.action, transitions.obs + offset)
+    np.testing.assert_array_equal(transitions.next_obs, transitions.obs + 1)
+    assert len(transitions.obs) == sum(max(n - abs(offset) - (offset < 0 and not final), 0) for n in [*steps, 5])
+
+
+@given(st.permutations(range(7)))
+def test_column_order_survives_being_written_down(order):
+    demos = Demos([Episode(np.tile(np.arange(7), (2, 1)), np.zeros(1))])
+    assert repair(demos, ReadOptions(column_order=order_text(order))).episodes.obs[0].tolist() == order
+
+
+@given(lengths, st.booleans())
+def test_saving_and_splitting_keep_the_episodes(steps, final):
+    demos, file = replace(numbered([*steps, 2], final), action_repeat=2), io.BytesIO()
+    demos.save(file)
+    loaded = Demos.load(file)
+    first, rest = loaded.split(len(steps))
+    assert loaded.action_repeat == 2
+    assert first.digest() == numbered(steps, final).digest() != demos.digest()
+    assert Demos([*first.episodes, *rest.episodes]).digest() == demos.digest()
+
+
+def test_a_newer_stored_format_is_refused(read_arrays):
+    with pytest.raises(InputError, match="version 2.*Upgrade"):
+        read_arrays(copt_demos='{"version": 2}')
