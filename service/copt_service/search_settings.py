@@ -53,7 +53,9 @@ class Search(Section):
     samples: Annotated[Count, Field(le=10_000)] = 20
     seed: Seed = 0
     metric: Annotated[Literal["return", "state_distance"], Lowered] = "return"
-    asha: Annotated[Asha | None, BeforeValidator(lambda on: ({} if on else None) if isinstance(on, bool) else on)] = None
+    asha: Annotated[Asha | None, BeforeValidator(lambda on: ({} if on else None) if isinstance(on, bool) else on)] = (
+        None
+    )
 
     @model_validator(mode="after")
     def _choose_algorithm(self) -> Self:

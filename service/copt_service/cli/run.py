@@ -1,0 +1,21 @@
+"""`copt run`: an experiment, from its file to its results."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("run", help="run an experiment to its end on this machine")
+    parser.add_argument("experiment", metavar="EXPERIMENT", help="a YAML file, or a preset such as quickstart")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in seeds=0..4 or resources.runners=2")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder (default: copt-runs/NAME-DATE-TIME)")
+    parser.set_defaults(handler=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from copt_service.experiment import load_experiment
+    from copt_service.results import exit_status
+    from copt_service.tuning import run_experiment
+
+    return exit_status(run_experiment(load_experiment(args.experiment, args.overrides), args.out))

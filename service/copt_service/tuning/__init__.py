@@ -1,0 +1,81 @@
+"""Runs an experiment to its end on Tune, or carries one on. Importing this package imports neither Ray nor torch."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from copt.errors import InputError
+from copt_service.cluster import connect
+from copt_service.experiment import Experiment, overridden
+from copt_service.output import check_unused, claim_folder, locked
+from copt_service.results import Results, read_versioned
+from copt_service.yaml_input import key_form, parse_override
+
+__all__ = ["check_experiment", "resume_experiment", "run_experiment"]
+
+OnResults = Callable[[Path], None] | None
+_MAY_CHANGE = re.compile(
+    r"env_steps|tasks\..+\.env_steps|(resources|checkpoints)(\..+)?|evaluation\.runners|report|video|code"
+)
+
+
+def check_experiment(experiment: Experiment) -> None:
+    """Raise InputError for whatever is wrong with the experiment, short of not fitting a cluster. Needs no Ray."""
+    from copt_service.tuning.plan import first_drafts, prepare_tasks
+
+    with _importable(experiment.code):
+        first_drafts(experiment, prepare_tasks(experiment), "cpu")
+
+
+def run_experiment(experiment: Experiment, out: Path | None = None, on_results: OnResults = None) -> Results:
+    """Run into the new folder `out`, and return what its results.json holds. Call it on the main thread.
+
+    It uses the Ray that is running, else the cluster of the surrounding job, else a private one. SIGINT and SIGTERM
+    stop it after a last checkpoint. `on_results` is given the path of results.json each time that is written.
+    """
+    check_unused(out)
+    with _importable(experiment.code), connect():
+        from copt_service.tuning.driver import Driver, stop_signals
+
+        driver = Driver.planned(experiment)
+        with locked(folder := claim_folder(out, experiment.name)), stop_signals() as stop:
+            check_unused(folder)  # another command may have been given the same folder at the same moment
+            return driver.run(folder, stop, on_results)
+
+
+def resume_experiment(out: Path, overrides: Sequence[str] = (), on_results: OnResults = None) -> Results:
+    """Carry on from the checkpoints of the experiment in `out`. Otherwise like `run_experiment`."""
+    for override in overrides:
+        if not _MAY_CHANGE.fullmatch(key := ".".join(map(key_form, parse_override(override)[0]))):
+            raise InputError(
+                f"{key} cannot change on resuming; only env_steps, tasks.TASK.env_steps, resources, checkpoints, "
+                "evaluation.runners, report, video and code can. Start a new experiment with `copt run`."
+            )
+    stored = read_versioned(out / "settings.json", 1)
+    if not isinstance(stored.get("experiment"), dict):
+        raise InputError(f"{out} does not hold an experiment. Name the folder that `copt run` wrote.")
+    experiment = overridden(stored["experiment"], overrides)
+    with locked(out), _importable(experiment.code), connect():
+        from copt_service.tuning.driver import Driver, stop_signals
+
+        driver = Driver.resumed(out.resolve(), experiment)
+        with stop_signals() as stop:
+            return driver.run(out.resolve(), stop, on_results)
+
+
+@contextmanager
+def _importable(folder: str | None) -> Iterator[None]:
+    """Let this process, and those that it starts meanwhile, import the user's modules in `folder`."""
+    before = os.environ.get("PYTHONPATH", "")
+    if folder:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [before, folder]))
+        sys.path.append(folder)
+    try:
+        yield
+    finally:
+        if folder:
+            os.environ["PYTHONPATH"] = before
+            sys.path.remove(folder)

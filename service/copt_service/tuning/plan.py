@@ -1,0 +1,251 @@
+"""From an experiment to its runs, and from runs to trials. The plan is stored as settings.json."""
+
+import math
+import secrets
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from copt.core.method import Method
+from copt.errors import InputError, unknown
+from copt.methods import build_method, hyperparameters
+from copt_service.experiment import Experiment
+from copt_service.output import file_safe
+from copt_service.results import Run
+from copt_service.tuning.resources import Cluster, Layout
+from copt_service.tuning.search import Candidate, by_candidate, candidates, proposals
+from copt_service.tuning.storage import Folder, Store, open_store
+from copt_service.tuning.tasks import Prepared, prepare
+
+MAX_RUNS = 20_000
+OPTUNA_CANDIDATES_AT_ONCE = 8  # more at once would be a random search
+FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+
+
+class RunPlan(BaseModel):
+    name: FileName
+    method: str
+    seed: int
+    settings: dict[str, Any]
+    """The swept values."""
+    hyperparameters: dict[str, Any]
+    """All of them, so that resuming does not depend on a later version's defaults."""
+
+
+class TrialPlan(BaseModel):
+    """One Tune trial: a run, or a stack of them."""
+
+    name: FileName
+    task: str
+    num_demos: int | None
+    env_steps: int
+    """The budget; 0 for a method that does not interact."""
+    interacts: bool
+    eval_every: int
+    layout: Layout
+    runs: list[RunPlan] = Field(min_length=1)
+
+
+class Plan(BaseModel):
+    version: Literal[1] = 1
+    id: FileName = Field(default_factory=lambda: secrets.token_hex(6))
+    """Tells this experiment's checkpoints from others' under the same `checkpoints.path`."""
+    experiment: Experiment
+    trials: list[TrialPlan]
+
+    def store(self, out: Path) -> Store:
+        """Where the checkpoints go."""
+        path = self.experiment.checkpoints.path
+        return open_store(path, f"{file_safe(self.experiment.name)}-{self.id}") if path else Folder(out / "checkpoints")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A run that has yet to be put in a trial."""
+
+    run: RunPlan
+    method: Method
+    task: Prepared
+    num_demos: int | None
+
+    @property
+    def size(self) -> int:
+        return self.method.bytes_per_run(self.task.spaces, self.task.task.env_steps)
+
+
+def method_of(experiment: Experiment, name: str, candidate: Candidate, device: str = "cpu") -> Method:
+    """Later values win: shared hyperparameters, `pretrain_steps`, the method's own section, the search's."""
+    shared = {key: value for key, value in experiment.hyperparameters.items() if not isinstance(value, dict)}
+    if experiment.pretrain_steps is not None:
+        shared["pretrain_steps"] = experiment.pretrain_steps
+    known = hyperparameters(name)
+    own: Any = experiment.hyperparameters.get(name, {})
+    return build_method(name, {k: v for k, v in shared.items() if k in known} | own | candidate, device=device)
+
+
+def searched(experiment: Experiment, method: str) -> list[str]:
+    """The dimensions of the search that `method` has."""
+    known = hyperparameters(method)
+    return [name for name in (experiment.search.space if experiment.search else []) if name in known]
+
+
+def check_methods(experiment: Experiment) -> list[Method]:
+    """Refuse unknown methods and hyperparameters, and values out of range anywhere in the search."""
+    known = {key for name in experiment.method for key in hyperparameters(name)}
+    space = experiment.search.space if experiment.search else {}
+    for key, value in experiment.hyperparameters.items():
+        if isinstance(value, dict) and key not in known:
+            build_method(key, value)
+        elif key not in known:
+            raise InputError(f"hyperparameters: {unknown('hyperparameter', key, known)}")
+        elif isinstance(value, dict | list):
+            raise InputError(f"hyperparameters.{key} takes one value. To try several, move it to search.space.")
+    for key in space.keys() - known:
+        raise InputError(f"search.space: {unknown('hyperparameter', key, known)}")
+    for name in experiment.method:
+        for key in searched(experiment, name):
+            for value in space[key].extremes:
+                method_of(experiment, name, {key: value})
+    return [method_of(experiment, name, {}) for name in experiment.method]
+
+
+def prepare_tasks(experiment: Experiment, out: Path | None = None) -> list[Prepared]:
+    """Every check that needs no cluster, the quick ones first."""
+    needs_demos = any(method.needs_demos for method in check_methods(experiment))
+    for experts in expert_experiments(experiment):
+        first_drafts(experts, prepare_tasks(experts), "cpu")
+    return [prepare(task, needs_demos=needs_demos, out=out) for task in experiment.each_task()]
+
+
+def expert_experiments(experiment: Experiment) -> list[Experiment]:
+    """The experiments that train this one's experts: one for all the tasks that train theirs alike."""
+    groups: dict[str, dict[str, Any]] = {}
+    for env, task in zip(experiment.env, experiment.each_task(), strict=True):
+        if expert := task.demos.expert:
+            if build_method(expert.method).needs_demos:
+                raise InputError(f"demos.expert.method: {expert.method} needs demonstrations itself. Use `expert`.")
+            alike = expert.model_dump(exclude={"env_steps", "episodes"})
+            group = groups.setdefault(repr(alike), alike | {"env": [], "tasks": {}})
+            group["env"].append(env)
+            group["tasks"][task.name] = {"env_steps": expert.env_steps}
+    shared = experiment.model_dump(include={"resources", "checkpoints", "stack", "code"})
+    shared |= {"evaluation": experiment.evaluation.model_dump(exclude={"every"}), "report": False}
+    return [Experiment(name=f"{experiment.name[:190]}-experts", **shared, **group) for group in groups.values()]
+
+
+def draft(
+    experiment: Experiment, tasks: Iterable[Prepared], name: str, number: int, candidate: Candidate, device: str
+) -> list[Draft]:
+    """The runs of one method with the search's candidate `number`: every task, count of demonstrations and seed."""
+    method = method_of(experiment, name, candidate, device)
+    drafts = []
+    for task in tasks:
+        try:
+            method.check(task.spaces, task.has_states)
+        except InputError as error:
+            raise InputError(f"{task.task.name}: {error}") from None
+        counts: list[Any] = (task.task.num_demos or [task.episodes]) if method.needs_demos else [None]
+        for count, seed in product(counts, experiment.seeds):
+            swept = len(counts) > 1
+            parts = [file_safe(task.task.name), file_safe(name), swept and f"{count}demos", candidate and f"c{number}"]
+            run = RunPlan(
+                name="-".join(part for part in [*parts, f"seed{seed}"] if isinstance(part, str)),
+                method=name,
+                seed=seed,
+                settings=({"num_demos": count} if swept else {}) | candidate,
+                hyperparameters=method.settings(),
+            )
+            drafts.append(Draft(run, method, task, count))
+    return drafts
+
+
+def proposed_drafts(experiment: Experiment, tasks: list[Prepared], runs: list[Run], device: str) -> list[Draft]:
+    """The runs of Optuna's next candidate for each method that has samples left."""
+    search, drafts = experiment.search, []
+    if not search or search.algorithm != "optuna":
+        return []
+    for name in experiment.method:
+        own = [run for run in runs if run["method"] == name]
+        for candidate in proposals(search, searched(experiment, name), own):
+            with suppress(InputError):  # a combination that the method refuses
+                drafts += draft(experiment, tasks, name, len(by_candidate(search, own)), candidate, device)
+                break
+    return drafts
+
+
+def first_drafts(experiment: Experiment, tasks: list[Prepared], device: str) -> list[Draft]:
+    """Every run that is known at the start: all of them, except that Optuna begins with one candidate a method."""
+    search, drafts = experiment.search, []
+    each = len(experiment.seeds) * sum(len(task.task.num_demos or [0]) for task in tasks)
+    most = 1 if search and search.algorithm == "optuna" else MAX_RUNS + 1
+    tried = {
+        name: list(islice(candidates(search, searched(experiment, name)), most)) if search else [{}]
+        for name in experiment.method
+    }
+    if each * sum(map(len, tried.values())) > MAX_RUNS:
+        raise InputError(f"This is over the limit of {MAX_RUNS:,} runs. Use fewer seeds or settings, or split it.")
+    for name, settings in tried.items():
+        for number, candidate in enumerate(settings):
+            drafts += draft(experiment, tasks, name, number, candidate, device)
+    return drafts
+
+
+def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster) -> list[TrialPlan]:
+    """Put runs that can be one model into stacks that fit the memory, and give each trial its resources."""
+    resources, search = experiment.resources, experiment.search
+    on_gpu = cluster.device(resources) == "cuda"
+    stacking = (on_gpu if experiment.stack is None else bool(experiment.stack)) and not (search and search.asha)
+    groups: dict[Hashable, list[Draft]] = {}
+    for item in drafts:
+        key = (item.task.task.name, item.num_demos, item.method.stack_key()) if stacking else item.run.name
+        groups.setdefault(key, []).append(item)
+    expected = expected_trials(experiment, len(groups))
+    stacks = []
+    for group in groups.values():
+        size = max(item.size for item in group)
+        cluster.check_memory(group[0].run.method, size, resources)
+        if type(experiment.stack) is int:
+            most = experiment.stack
+        else:
+            idle_gpus = int(cluster.total("GPU") // expected // max(1, resources.learners))
+            spread = idle_gpus if on_gpu and not cluster.autoscaling else 1
+            most = int(min(cluster.run_bytes(resources, expected) / size, math.ceil(len(group) / max(1, spread))))
+        count = math.ceil(len(group) / max(1, most))
+        stacks += [group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)]
+    trials = []
+    for stack in stacks:
+        first, task = stack[0], stack[0].task.task
+        interacts = first.method.interacts
+        # Stacks that were split for memory run one after another, each with the share that it was sized for.
+        layout = cluster.layout(
+            experiment,
+            trials=max(expected, min(len(stacks), int(cluster.total("GPU" if on_gpu else "CPU")))),
+            runs=len(stack),
+            interacts=interacts,
+        )
+        trials.append(
+            TrialPlan(
+                name=first.run.name + (f"+{len(stack) - 1}" if len(stack) > 1 else ""),
+                task=task.name,
+                num_demos=first.num_demos,
+                env_steps=task.env_steps * interacts,
+                interacts=interacts,
+                eval_every=experiment.evaluation.every or max(1000, task.env_steps // 10),
+                layout=layout,
+                runs=[item.run for item in stack],
+            )
+        )
+    for layout in {trial.layout for trial in trials}:
+        cluster.check_fit(layout, resources)
+    return trials
+
+
+def expected_trials(experiment: Experiment, known: int) -> int:
+    """How many trials could run at once, when `known` of them are planned: Optuna adds more as it goes."""
+    search = experiment.search
+    return known * (min(search.samples, OPTUNA_CANDIDATES_AT_ONCE) if search and search.algorithm == "optuna" else 1)
