@@ -26,6 +26,7 @@ _LEAN = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
 }
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 
 
 @contextmanager
@@ -39,6 +40,8 @@ def local_ray(num_cpus: int | None = None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    own_token = "RAY_AUTH_TOKEN" not in os.environ
+    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
     before = set(psutil.Process().children())
     daemons: set[psutil.Process] = set()
     try:
@@ -50,6 +53,8 @@ def local_ray(num_cpus: int | None = None) -> Iterator[None]:
         descendants = [process for daemon in daemons if daemon.is_running() for process in daemon.children(True)]
         ray.shutdown()
         kill(descendants)
+        if own_token:  # or it would later be offered to real clusters
+            os.environ.pop("RAY_AUTH_TOKEN", None)
 
 
 def ensure_ray() -> None:
@@ -74,7 +79,6 @@ def kill(processes: list[psutil.Process]) -> None:
 
 def _start(num_cpus: int | None) -> None:
     os.environ.update(NO_REPORTS | LOOPBACK | AGENTS_FOLLOW_NODE)
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     import ray
     from ray._private.node import Node
 

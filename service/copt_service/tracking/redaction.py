@@ -21,3 +21,9 @@ def redact(text: str) -> str:
         if len(os.environ[name]) >= _SHORTEST_SECRET:
             text = text.replace(os.environ[name], "***")
     return text
+
+
+def describe(error: Exception) -> str:
+    """An error of MLflow's client in one short line."""
+    text = redact(" ".join(str(error).split()))
+    return "it does not answer" if "Max retries exceeded" in text and "error responses" not in text else text[:300]

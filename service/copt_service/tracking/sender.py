@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from copt_service.tracking.journal import Journal, Progress
-from copt_service.tracking.redaction import redact
+from copt_service.tracking.redaction import describe
 from copt_service.tracking.store import open_client
 
 POLL_S = 0.2
@@ -24,12 +24,6 @@ def send_forever(journal: Journal) -> None:
             progress.problem = describe(error)
             journal.save(progress)
             time.sleep(RETRY_S)
-
-
-def describe(error: Exception) -> str:
-    """An error of MLflow's client in one short line."""
-    text = redact(" ".join(str(error).split()))
-    return "it does not answer" if "Max retries exceeded" in text and "error responses" not in text else text[:300]
 
 
 def _follow(journal: Journal, progress: Progress) -> None:

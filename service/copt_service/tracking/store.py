@@ -24,7 +24,8 @@ _DEFAULTS = {
 
 def mlflow_environment() -> dict[str, str]:
     """This process's environment, with our defaults for MLflow's clients and servers."""
-    return _DEFAULTS | os.environ
+    login = {"MLFLOW_TRACKING_USERNAME": "admin"} if os.environ.get("MLFLOW_TRACKING_PASSWORD") else {}
+    return _DEFAULTS | login | os.environ
 
 
 def tracking_uri(uri: str | None = None, default: str = LOCAL_STORE) -> str:
@@ -37,6 +38,10 @@ def tracking_uri(uri: str | None = None, default: str = LOCAL_STORE) -> str:
 def sqlite_file(uri: str) -> Path | None:
     """The database file that `uri` names, if it is a SQLite address."""
     return Path(uri.removeprefix(SQLITE)).absolute() if uri.startswith(SQLITE) else None
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
 
 
 def open_client(uri: str | None = None) -> "MlflowClient":

@@ -1,0 +1,5 @@
+"""Experiments on a Ray cluster: submit, follow, stop, resume and fetch."""
+
+from copt_service.jobs.client import Job, Jobs
+
+__all__ = ["Job", "Jobs"]

@@ -1,0 +1,117 @@
+"""What `copt serve`, `copt serve --join` and `copt ui` do. Each blocks until Ctrl-C or SIGTERM."""
+
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from copt.errors import InputError
+from copt_service.jobs import Jobs
+from copt_service.serving.mlflow_server import mlflow_server
+from copt_service.serving.network import is_loopback, own_address, usable_port
+from copt_service.serving.process import ServerFailed
+from copt_service.serving.ray_node import Node
+from copt_service.serving.tokens import given_token, new_token, token_file, token_for
+from copt_service.tracking.redaction import redact
+from copt_service.tracking.store import SQLITE, is_server, sqlite_file, tracking_uri
+
+MLFLOW_PORT = 5000
+_SHORTEST_TOKEN = 16
+
+
+def until_stopped(command: Callable[[Namespace, ExitStack, Path], None], args: Namespace) -> int:
+    """Run `command`, then stop whatever it has put on the stack. Returns the exit status."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt), TemporaryDirectory(prefix="copt-") as scratch, ExitStack() as stack:
+            command(args, stack, Path(scratch))
+    except ServerFailed as error:
+        print(f"copt: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def head(args: Namespace, stack: ExitStack, scratch: Path) -> None:
+    token = given_token()
+    if not is_loopback(args.host) and len(token or "") < _SHORTEST_TOKEN:
+        raise InputError(
+            f"Ray on {args.host} needs a token. Set RAY_AUTH_TOKEN to {_SHORTEST_TOKEN} characters or more."
+        )
+    if args.tracking_uri and not is_server(args.tracking_uri):
+        raise InputError(
+            "--tracking-uri must be the http(s):// address of an MLflow server. For a database use --store."
+        )
+    port, ray_port = usable_port(args.host, args.port, "--port"), usable_port(args.host, args.ray_port, "--ray-port")
+    address, folder = own_address(args.host), args.dir.absolute()
+    mlflow, mlflow_url, mlflow_port = None, args.tracking_uri, args.mlflow_port
+    if not mlflow_url:
+        mlflow_port = usable_port(args.host, MLFLOW_PORT if mlflow_port is None else mlflow_port, "--mlflow-port")
+        mlflow_url = f"http://{address}:{mlflow_port}"
+        store = tracking_uri(args.store or f"{SQLITE}{folder}/mlflow.db")
+        mlflow = stack.enter_context(mlflow_server(store, args.artifacts, args.host, mlflow_port, scratch))
+    token_source = "the one you set" if token else f"in {token_file(port)}, where this user's commands find it"
+    token = token or stack.enter_context(new_token(port, ray_port))
+    job_env = {"MLFLOW_TRACKING_URI": mlflow_url, "COPT_JOBS_DIR": str(folder / "jobs")}
+    node = Node(token=token, scratch=scratch, cpus=args.cpus, gpus=args.gpus)
+    ray = stack.enter_context(node.head(args.host, port, ray_port, mlflow_port, job_env))
+    for server in filter(None, (mlflow, ray)):
+        server.wait_until_ready()
+    jobs_url = f"http://{address}:{port}"
+    print(
+        f"Ray Jobs: {jobs_url}\nMLflow:   {redact(mlflow_url)}\nToken:    {token_source}\nLogs:     {scratch}\n\n"
+        f"Submit:       copt submit quickstart --address {jobs_url}\n"
+        f"Add a worker: copt serve --join {address}:{ray_port}\nCtrl-C stops the service.",
+        flush=True,
+    )
+    try:
+        ray.watch(also=mlflow.restart_if_dead if mlflow else lambda: None)
+    except KeyboardInterrupt:
+        _stop_jobs(Jobs(jobs_url, token=token))
+
+
+def worker(args: Namespace, stack: ExitStack, scratch: Path) -> None:
+    host, _, port = args.join.rpartition(":")
+    if not host or "/" in host or not port.isdigit() or int(port) >= 2**16:
+        raise InputError(f"--join takes HOST:PORT, as `copt serve` prints it on the head, not {args.join!r}.")
+    if not (token := token_for(host, int(port))):
+        raise InputError("A worker needs the head's token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH.")
+    node = Node(token=token, scratch=scratch, cpus=args.cpus, gpus=args.gpus)
+    ray = stack.enter_context(node.worker(host, int(port)))
+    ray.wait_until_ready()
+    print(f"Joined {args.join}. Ctrl-C stops this worker.", flush=True)
+    ray.watch()
+
+
+def ui(args: Namespace, stack: ExitStack, scratch: Path) -> None:
+    store = tracking_uri(args.store)
+    if is_server(store):
+        print(f"MLflow: {redact(store)} (the store is a server, which has its own UI)")
+        return
+    port = usable_port(args.host, args.port, "--port")
+    database = sqlite_file(store)
+    note = (
+        " (new and empty: runs are logged under the folder that they start in)"
+        if database and not database.exists()
+        else ""
+    )
+    mlflow = stack.enter_context(mlflow_server(store, args.artifacts, args.host, port, scratch))
+    mlflow.wait_until_ready()
+    print(
+        f"MLflow: http://{own_address(args.host)}:{port}\nStore:  {redact(store)}{note}\nCtrl-C stops it.", flush=True
+    )
+    mlflow.watch()
+
+
+def _stop_jobs(jobs: Jobs) -> None:
+    running = [job.id for job in jobs.list() if not job.done]
+    if running:
+        print(f"Stopping {len(running)} job(s) with a last checkpoint. Ctrl-C again skips this.", flush=True)
+    for job_id in running:
+        jobs.stop(job_id, wait=False)
+    for job_id in running:
+        jobs.wait(job_id)

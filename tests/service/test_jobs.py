@@ -1,0 +1,174 @@
+"""One `copt serve` with a second node and an MLflow login, used as its users would."""
+
+import json
+import shutil
+import stat
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import requests
+
+from copt.core.policy import Policy
+from copt.errors import InputError
+from copt_service.jobs import Jobs
+from copt_service.tracking import open_client
+
+PASSWORD = "correct-horse-battery"
+NAME = """it's "$(touch pwned)"; `touch pwned` & <b>bold</b> ${HOME}"""
+
+
+@pytest.fixture(scope="module")
+def service(machines):
+    (library := machines.folder / "only-on-the-head").mkdir()
+    (library / "rare_library.py").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_USERNAME", "admin")
+        patch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
+        head = machines.head("--cpus=2", PYTHONPATH=str(library))
+        worker = machines.worker(head, "--cpus=1")
+        token_file = Path(head["Token: +in"].rstrip(","))
+        yield SimpleNamespace(
+            head=head, worker=worker, address=head["Ray Jobs"], token_file=token_file, library=library
+        )
+
+
+@pytest.fixture(scope="module")
+def job(machines, service, slider):
+    """Two seeds on two runners, submitted and fetched through the command line."""
+    file = slider(seeds=[0, 1], stack=True, resources={"runners": 2, "cpus": 1, "cpus_per_runner": 1})
+    sent = machines.copt("submit", file, f"name={json.dumps(NAME)}", "--address", service.address)
+    assert sent.returncode == 0, sent.stderr
+    shutil.rmtree(file.parent)  # the cluster shares no disk with its client
+    job_id, out = sent.stdout.strip(), machines.folder / "fetched"
+    followed = machines.copt("jobs", "logs", "--follow", job_id, "--address", service.address)
+    assert followed.returncode == 0, followed.stdout + followed.stderr
+    fetched = machines.copt("jobs", "fetch", job_id, "--out", out, "--address", service.address)
+    assert fetched.returncode == 0, fetched.stderr
+    printed = sent.stdout + sent.stderr + followed.stdout + followed.stderr
+    results = json.loads((out / "results.json").read_text())
+    return SimpleNamespace(id=job_id, out=out, results=results, printed=printed, trace=file.parents[1] / "trace")
+
+
+def test_a_job_uses_runners_on_both_nodes_and_its_runs_reach_mlflow(service, job, assert_tracked):
+    assert {"head ray::ImitationR", "worker ray::ImitationR"} <= {file.name for file in job.trace.iterdir()}
+    assert len(assert_tracked(job.out, service.head["MLflow"], [0, 200, 400])["runs"]) == 2
+    assert list(job.out.rglob("*.ckpt"))
+
+
+def test_a_name_full_of_shell_characters_stays_text(machines, service, job):
+    listed = json.loads(machines.copt("jobs", "list", "--json", "--address", service.address).stdout)["jobs"]
+    assert [(entry["name"], entry["status"]) for entry in listed if entry["id"] == job.id] == [(NAME, "finished")]
+    assert job.results["name"] == NAME
+    assert open_client(service.head["MLflow"]).get_run(job.results["mlflow_run_id"]).info.run_name == NAME
+    assert not [file for folder in (machines.folder, Path(service.head["Logs"])) for file in folder.rglob("pwned")]
+
+
+LOAD_MODEL = """
+import json, sys
+sys.modules["ray"] = sys.modules["copt"] = None
+import mlflow, numpy as np
+mlflow.set_tracking_uri(sys.argv[1])
+print(json.dumps(mlflow.pyfunc.load_model(sys.argv[2]).predict(np.float32(json.loads(sys.argv[3]))).tolist()))
+"""
+
+
+def test_the_logged_model_acts_like_the_policy_without_ray_or_copt(service, job):
+    run, obs = job.results["runs"][1], [[0.1, 0.2], [-0.3, 0.4], [0.9, -0.9]]
+    arguments = [service.head["MLflow"], f"runs:/{run['mlflow_run_id']}/policy", json.dumps(obs)]
+    loaded = subprocess.run([sys.executable, "-c", LOAD_MODEL, *arguments], capture_output=True, text=True)
+    assert loaded.returncode == 0, loaded.stderr
+    expected = Policy.load(job.out / run["policy"]).act(np.float32(obs))
+    np.testing.assert_allclose(json.loads(loaded.stdout), expected, atol=1e-6)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_mlflow_ui_shows_the_parent_its_children_and_the_curve(service, job, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    url, parent, runs = service.head["MLflow"], job.results["mlflow_run_id"], job.results["runs"]
+    experiment = f"{url}/#/experiments/{open_client(url).get_run(parent).info.experiment_id}"
+    expect.set_options(timeout=180_000)
+    with sync_playwright() as playwright:
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        login = {"username": "admin", "password": PASSWORD}
+        page = browser.new_page(http_credentials=login, viewport={"width": 1500, "height": 1000})
+        page.set_default_timeout(180_000)
+        page.goto(f"{experiment}/runs/{parent}")
+        expect(page.get_by_text(NAME).first).to_be_visible()
+        for run in runs:
+            expect(page.get_by_role("link", name=run["name"]).first).to_be_visible()
+        page.screenshot(path=tmp_path / "parent.png")
+        page.goto(f"{experiment}/runs/{runs[0]['mlflow_run_id']}/model-metrics")
+        page.get_by_placeholder("Search metric charts").fill("eval/return")
+        charts = page.locator(".js-plotly-plot")
+        expect(charts).to_have_count(1)
+        page.wait_for_function("document.querySelector('.js-plotly-plot')?.data?.[0]?.y?.length === 3")
+        drawn = charts.evaluate("plot => [[...plot.data[0].x], [...plot.data[0].y]]")
+        page.screenshot(path=tmp_path / "curve.png")
+    np.testing.assert_allclose(np.transpose(drawn), runs[0]["curve"])
+
+
+def test_a_missing_or_wrong_token_or_password_is_refused(service, job, tmp_path, monkeypatch):
+    assert requests.get(f"{service.address}/api/jobs/").status_code == 401
+    assert requests.get(f"{service.head['MLflow']}/api/2.0/mlflow/experiments/get?experiment_id=0").status_code == 401
+    assert stat.S_IMODE(service.token_file.stat().st_mode) == 0o600
+    with pytest.raises(InputError, match="refused the token"):
+        Jobs(service.address, token="wrong").submit("quickstart")
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "not-the-password")
+    with pytest.raises(InputError, match="MLFLOW_TRACKING_PASSWORD"):
+        Jobs(service.address).fetch(job.id, tmp_path / "out")
+    monkeypatch.setenv("HOME", str(tmp_path))  # another user of this machine
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(InputError, match="needs a token"):
+        Jobs(service.address).list()
+
+
+def test_no_secret_reaches_a_log_a_result_a_store_or_a_command_line(machines, service, job):
+    token = service.token_file.read_text()
+    files = [file for folder in (machines.folder, Path(service.head["Logs"])) for file in folder.rglob("*")]
+    texts = {file: file.read_bytes() for file in files if file.is_file()}
+    assert {"mlflow.db", "results.json", "raylet.out", "mlflow.log"} <= {file.name for file in texts}
+    texts["printed"] = job.printed.encode()
+    texts["jobs"] = requests.get(f"{service.address}/api/jobs/", headers={"Authorization": f"Bearer {token}"}).content
+    texts["commands"] = repr([process.as_dict(["cmdline"]) for process in service.head.family()]).encode()
+    assert not [name for name, text in texts.items() if token.encode() in text or PASSWORD.encode() in text]
+
+
+def test_everything_listens_on_loopback_only(service):
+    ours = {process.pid for process in service.head.family() + service.worker.family()}
+    hosts = {c.laddr.ip for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN and c.pid in ours}
+    assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
+
+
+def test_mistaken_requests_are_explained(service, job, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:1")  # Ray's own client would prefer this to its argument
+    jobs = Jobs(service.address)
+    with pytest.raises(InputError, match=f"Did you mean '{job.id}'"):
+        jobs.logs(job.id[:-1])
+    with pytest.raises(InputError, match="never overwritten"):
+        jobs.fetch(job.id, job.out)
+    with pytest.raises(InputError, match="env_steps"):
+        jobs.submit("quickstart", ["env_step=5"])
+    with pytest.raises(InputError, match="cannot change on resuming"):
+        jobs.resume(job.id, ["method=bc"])
+    with pytest.raises(InputError, match="No usable answer"):
+        Jobs(service.head["MLflow"]).list()
+
+
+def test_an_import_missing_on_a_worker_is_named(machines, service, slider):
+    arguments = [slider(), "env.kwargs.needs=rare_library", "--follow", "--address", service.address]
+    failed = machines.copt("submit", *arguments, PYTHONPATH=str(service.library))
+    assert failed.returncode == 1, failed.stderr
+    assert "On node" in failed.stdout and "rare_library" in failed.stdout and "Traceback" not in failed.stdout
+
+
+def test_ctrl_c_leaves_no_process_and_no_token(service):
+    assert service.worker.interrupt() == (0, [])
+    assert service.head.interrupt() == (0, [])
+    assert not service.token_file.exists()
