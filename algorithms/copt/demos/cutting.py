@@ -1,7 +1,7 @@
 """The one step that turns any format's rows into episodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,11 +32,13 @@ class Rows:
     """[E]: steps in each episode, where the file stores them apart."""
     has_final: np.ndarray | None = None
     """[E], with `lengths`: which episodes have the extra observation."""
+    may_reset: bool = False
+    """Whether a flag inside a named episode means a reset. In robomimic and LeRobot it means only success."""
     notes: list[str] = field(default_factory=list)
 
     def columns(self) -> dict[str, np.ndarray]:
-        names = (column.name for column in fields(self) if column.name not in ("lengths", "has_final", "notes"))
-        return {name: values for name in names if (values := getattr(self, name)) is not None}
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return {name: array for name, array in arrays.items() if name not in ("lengths", "has_final")}
 
     def keep(self, rows: np.ndarray) -> None:
         """Keep these rows, in this order. A column at a time, so that only one is ever held twice."""
@@ -72,15 +74,14 @@ def cut(rows: Rows) -> Episodes:
     ending = _endings(rows, ends, steps)
     extra = len(rows.obs) - count
     has_final = np.full(len(ends), extra > 0)
-    if extra and rows.has_final is not None:
-        has_final = rows.has_final
+    if extra and rows.lengths is not None and rows.has_final is not None:
+        has_final = np.isin(ends, np.cumsum(rows.lengths)[rows.has_final] - 1)
     if extra != has_final.sum():
         raise InputError(
             f"{count} actions in {len(ends)} episode(s) need {count} or {count + len(ends)} observations, "
             f"but there are {len(rows.obs)}."
         )
-    if not extra and rows.action.dtype.kind == "f" and steps.min() > 1 and np.isnan(rows.action[ends]).all():
-        # A log that closes each episode with a row holding only the final observation.
+    if not extra and steps.min() > 1 and _closing_rows(rows, ends).all():
         ending = np.where(ending == NOT_TERMINATED, _endings(rows, ends - 1, steps - 1), ending)
         rows.action, rows.reward = rows.action[~is_last], None if rows.reward is None else rows.reward[~is_last]
         steps, has_final = steps - 1, ~has_final
@@ -96,6 +97,11 @@ def cut(rows: Rows) -> Episodes:
         has_final=has_final,
         ending=ending,
     )
+
+
+def _closing_rows(rows: Rows, which: np.ndarray) -> np.ndarray:
+    """Whether these rows have no action: some logs close an episode with a row of only the final observation."""
+    return np.isnan(rows.action[which]).all(axis=1)
 
 
 def _regroup(rows: Rows, ids: np.ndarray) -> None:
@@ -117,7 +123,7 @@ def _regroup(rows: Rows, ids: np.ndarray) -> None:
 
 
 def _last_steps(rows: Rows) -> np.ndarray:
-    """[N] bool. Flags cut only where nothing else names the episodes: some formats raise them on every success."""
+    """[N] bool. Stored lengths come first, then episode ids, then flags; any further sign of a reset cuts too."""
     is_last = np.zeros(len(rows.action), bool)
     is_last[-1] = True
     flags = [flag for flag in (rows.terminated, rows.truncated, rows.done) if flag is not None]
@@ -133,6 +139,11 @@ def _last_steps(rows: Rows) -> np.ndarray:
             is_last[:-1] |= rows.first[1:]
         elif not flags and rows.step is None and rows.next_obs is None and aligned:
             rows.notes.append("Nothing marks where episodes end, so a file is one episode. See --episode and --done.")
+    if rows.may_reset and rows.next_obs is None and flags:
+        flagged = np.logical_or.reduce(flags)
+        goes_on = flagged[:-1] & ~flagged[1:]
+        goes_on[goes_on] = ~_closing_rows(rows, np.flatnonzero(goes_on) + 1)
+        _cut_also(rows, is_last, goes_on, "an episode goes on after a flag")
     if rows.step is not None and rows.lengths is None:
         is_last[:-1] |= rows.step[1:] < rows.step[:-1]
         if rows.step.dtype.kind in "iu" and 2 * (counting := np.diff(rows.step) == 1).sum() > len(counting):

@@ -167,6 +167,9 @@ class Demos:
         packed = episodes if isinstance(episodes, Episodes) else Episodes.join(list(episodes))
         vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
 
+    def __deepcopy__(self, memo: object) -> "Demos":
+        return self  # frozen, possibly gigabytes, and RLlib copies the config that holds it
+
     @property
     def obs_dim(self) -> int:
         return self.episodes.obs.shape[1]
@@ -250,9 +253,12 @@ class Demos:
     @classmethod
     def load(cls, file: str | Path | IO[bytes]) -> "Demos":
         """Read what `save` wrote."""
-        with explained(file if isinstance(file, str | Path) else "demonstrations"), ZipFile(file) as archive:
-            with allowance(sum(member.compress_size for member in archive.infolist())):
-                return cls.from_arrays(Npz(archive))
+        with (
+            explained(file if isinstance(file, str | Path) else "demonstrations"),
+            ZipFile(file) as archive,
+            allowance(sum(member.compress_size for member in archive.infolist())),
+        ):
+            return cls.from_arrays(Npz(archive))
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Demos":

@@ -9,6 +9,7 @@ from typing import Any
 
 from copt.errors import InputError
 
+# ruff: noqa: RUF009 (`_option` makes a field, not a shared default)
 Names = tuple[str, ...] | str | None
 
 

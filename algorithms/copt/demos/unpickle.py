@@ -6,6 +6,7 @@ opcodes here. Nothing is imported, and the only functions called are those in AL
 """
 
 import io
+import itertools
 import pickletools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from copt.demos.limits import check_depth, spend
 from copt.errors import InputError
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_ARRAYS = (np.ndarray, np.generic)
 _OBJECT_BYTES = 32  # what one Python object is charged
 
 
@@ -33,11 +35,11 @@ class _Record(dict):
 class _Unbuilt:
     """An array whose contents come with a later BUILD, which replaces it here and in the memo."""
 
-    __slots__ = ("memo_index",)
+    memo_index: int
 
 
 def _dtype(code: str, *_: object) -> _Dtype:
-    if not isinstance(code, str) or (dtype := np.dtype(code)).kind not in "biufOUS":
+    if not isinstance(code, str) or len(code) > 12 or (dtype := np.dtype(code)).kind not in "biufOUS":
         raise InputError("The pickle holds an array that is not of numbers, text or lists. Save plain arrays.")
     return _Dtype(dtype)
 
@@ -46,6 +48,7 @@ def _array(data: bytes | str | list, kind: _Dtype, shape: tuple[int, ...], order
     if kind.dtype.kind == "O":
         if not isinstance(data, list) or len(data) != prod(shape):
             raise ValueError("an object array does not match its shape")
+        spend(8 * len(data))
         return np.fromiter(data, object, len(data)).reshape(shape)
     flat = np.frombuffer(_bytes(data), kind.dtype)
     if axes is not None:
@@ -54,7 +57,8 @@ def _array(data: bytes | str | list, kind: _Dtype, shape: tuple[int, ...], order
 
 
 def _scalar(kind: _Dtype, data: bytes | str) -> Any:
-    return np.frombuffer(_bytes(data), kind.dtype).item() if data else ""
+    spend(len(data))
+    return np.frombuffer(_bytes(data), kind.dtype)[0] if data else ""
 
 
 def _bytes(data: Any = b"", _encoding: str = "latin1") -> bytes:
@@ -75,7 +79,7 @@ def _dict(pairs: Any = ()) -> dict:
 
 def _set_items(target: dict, items: list) -> dict:
     keys = items[::2]
-    if not all(key is None or isinstance(key, str | bytes | int | float) for key in keys):
+    if not all(key is None or isinstance(key, str | bytes | int | float | np.generic) for key in keys):
         raise InputError("The pickle has a dictionary key that is not text or a number.")
     dict.update(target, zip(keys, items[1::2], strict=True))
     return target
@@ -99,8 +103,8 @@ def read_legacy_torch(stream: IO[bytes]) -> Any:
         return storages[key]
 
     _version, _system, data, keys = (unpickle(stream, storage) for _ in range(4))
-    for key in keys:
-        stream.read(8)
+    for key in (key for key in keys if isinstance(key, str)):
+        stream.read(8)  # the count, which the pickle gave already
         storages[key][:] = np.frombuffer(stream.read(storages[key].nbytes), storages[key].dtype)
     return data
 
@@ -167,21 +171,59 @@ _OPCODES[b"\x96"] = ("VALUE", pickletools.read_bytes8)  # BYTEARRAY8, without th
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
+def read_alike(pickled: bytes, array: Any, data: bytes) -> np.ndarray:
+    """[n, *array.shape]: the arrays at the start of `data` that are pickled as `array` was, but for their own bytes."""
+    start = pickled.rfind(array.tobytes()) if array.dtype.kind in "iuf" and array.flags.c_contiguous else -1
+    if start < 0 or array.nbytes < 4:  # fewer bytes could be mistaken for opcodes
+        return np.empty(0)
+    end, template = start + array.nbytes, np.frombuffer(pickled, np.uint8)
+    rows = np.frombuffer(data, np.uint8, len(data) // len(pickled) * len(pickled)).reshape(-1, len(pickled))
+    alike = (rows[:, :start] == template[:start]).all(axis=1) & (rows[:, end:] == template[end:]).all(axis=1)
+    count = len(rows) if alike.all() else alike.argmin()
+    return rows[:count, start:end].copy().view(array.dtype).reshape(count, *array.shape)
+
+
+class _Memo(dict[int, Any]):
+    """What a pickle may refer back to. Also takes runs of small arrays in bulk, at a tenth of their opcodes' cost."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.count = 0
+        self._stream = stream
+        self._previous = (0, 0, 0, 0)
+
+    def store_array(self, index: int, stack: list[Any]) -> None:
+        """Remember the array just finished. If it directly follows another, read on while the pattern repeats."""
+        self[index] = stack[-1]
+        stream, end = self._stream, self._stream.tell()
+        start, previous_count, stack_id, height = self._previous
+        stride = self.count - previous_count
+        if (stack_id, height + 1) == (id(stack), len(stack)) and end - start < 2**12 and stride > 0:
+            stream.seek(start)
+            arrays = list(read_alike(stream.read(end - start), stack[-1], stream.read(2**16)))
+            self.update(zip(itertools.count(index + stride, stride), arrays, strict=False))
+            stack += arrays
+            self.count += stride * len(arrays)
+            end = stream.seek(end + (end - start) * len(arrays))
+        self._previous = (end, self.count, id(stack), len(stack))
+
+
 def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarray] | None = None) -> Any:
     """The next pickle in `stream`, as arrays, lists, tuples, dicts and scalars. `storage` serves PyTorch's files."""
     stack: list[Any] = []
     outer: list[list[Any]] = []
-    memo: dict[int, Any] = {}
+    memo = _Memo(stream)
     while True:  # the branches are in order of frequency
         if not (code := stream.read(1)):
             raise EOFError("the pickle ends early")
         kind, reader = _OPCODES[code]
         arg: Any = reader(stream) if reader else None
         if kind == "PUT":
-            index = len(memo) if arg is None else arg
-            memo[index] = top = stack[-1]
+            index, top = memo.count if arg is None else arg, stack[-1]
+            memo[index], memo.count = top, memo.count + 1
             if type(top) is _Unbuilt:
                 top.memo_index = index
+            elif isinstance(top, _ARRAYS):
+                memo.store_array(index, stack)
         elif kind == "GET":
             stack.append(memo[arg])
         elif kind == "VALUE":
@@ -202,8 +244,10 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
         elif kind == "TUPLE3":
             stack[-3:] = [tuple(stack[-3:])]
         elif kind == "BUILD":
-            state = stack.pop()
-            stack[-1] = _build(stack[-1], state, memo)
+            state, target = stack.pop(), stack[-1]
+            stack[-1] = _build(target, state)
+            if hasattr(target, "memo_index"):
+                memo.store_array(target.memo_index, stack)
         elif kind == "TUPLE2":
             stack[-2:] = [tuple(stack[-2:])]
         elif kind in ("EMPTY_LIST", "EMPTY_DICT"):
@@ -234,13 +278,10 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
             raise InputError(f"The pickle uses {kind}, which is not on the allow-list. Save arrays, lists and dicts.")
 
 
-def _build(target: Any, state: Any, memo: dict[int, Any]) -> Any:
+def _build(target: Any, state: Any) -> Any:
     if type(target) is _Unbuilt:
         shape, kind, fortran, data = state[-4:]
-        array = _array(data, kind, shape, "F" if fortran else "C")
-        if hasattr(target, "memo_index"):
-            memo[target.memo_index] = array
-        return array
+        return _array(data, kind, shape, "F" if fortran else "C")
     if type(target) is _Dtype:
         target.dtype = target.dtype.newbyteorder(">" if state[1] == ">" else "<")
     elif type(target) is _Record:
@@ -253,10 +294,10 @@ def _build(target: Any, state: Any, memo: dict[int, Any]) -> Any:
 
 def _expanded_size(node: Any, known: dict[int, int], depth: int) -> int:
     """Bytes once every shared reference is copied out: a few hundred bytes of pickle can describe terabytes."""
-    if isinstance(node, np.ndarray) and node.dtype.kind != "O":
-        return max(node.nbytes, len(node) if node.ndim else 0, _OBJECT_BYTES)
-    if not isinstance(node, list | tuple | dict | np.ndarray):
-        return _OBJECT_BYTES + (4 * len(node) if isinstance(node, str | bytes) else 0)
+    if isinstance(node, _ARRAYS) and not node.dtype.hasobject:
+        return _OBJECT_BYTES + (node.nbytes or sum(node.shape))
+    if not isinstance(node, (list, tuple, dict, np.ndarray)):
+        return _OBJECT_BYTES + (4 * len(node) if isinstance(node, (str, bytes)) else 0)
     if id(node) not in known:
         check_depth(depth)
         children = node.values() if isinstance(node, dict) else node.flat if isinstance(node, np.ndarray) else node

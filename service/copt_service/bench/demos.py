@@ -134,7 +134,7 @@ def measure(quick: bool) -> dict[str, Any]:
         return figures | {"million": {name: run_case(name, 1000, 1000) for name in ("npz", "d4rl", "lerobot")}}
     return figures | {
         "million": {name: run_case(name, 1000, 1000) for name in WRITERS},
-        "million_in_20_step_episodes": {name: run_case(name, 50_000, 20) for name in usual if name != "drq"},
+        "ten_thousand_20_step_episodes": {name: run_case(name, 10_000, 20) for name in usual},
         "ten_million": {name: run_case(name, 10_000, 1000) for name in usual},
     }
 

@@ -59,8 +59,23 @@ def test_reused_ids_and_missing_rows_are_not_bridged(read_arrays):
     assert "step count skips" in demos.notes[0]
 
 
+@pytest.mark.parametrize("rows", [4, 5])
+def test_a_reset_inside_a_stored_episode_is_not_bridged(read_arrays, rows):
+    obs = np.array([[0, 1, 10, 11, 12], [20, 21, 22, 23, 24]], float)[:, :rows, None]
+    demos = read_arrays(obs=obs, action=obs[:, :4], done=[[0, 1, 0, 0], [0, 0, 0, 1]])
+    assert demos.episodes.steps.tolist() == [2, 2, 4]
+    np.testing.assert_array_equal(demos.transitions().next_obs, demos.transitions().obs + 1)
+
+
+def test_the_first_episode_may_have_one_step_or_none(read_pickled):
+    one = {"obs": [np.zeros((1, 3)), np.ones((4, 3))], "actions": [np.zeros((1, 2)), np.ones((4, 2))]}
+    assert read_pickled(one).episodes.steps.tolist() == [1, 4]
+    none = [{"obs": np.zeros((count + 1, 3)), "actions": np.zeros((count, 2))} for count in (0, 2)]
+    assert read_pickled(none).episodes.steps.tolist() == [2]
+
+
 def test_a_count_of_observations_that_fits_neither_reading_is_refused(read_arrays):
-    with pytest.raises(InputError, match="4 actions in 2 episode.* need 4 or 6 observations, but there are 5"):
+    with pytest.raises(InputError, match=r"4 actions in 2 episode.* need 4 or 6 observations, but there are 5"):
         read_arrays(obs=np.arange(5.0), action=np.zeros(4), done=[0, 1, 0, 1])
 
 
@@ -96,5 +111,5 @@ def test_saving_and_splitting_keep_the_episodes(steps, final):
 
 
 def test_a_newer_stored_format_is_refused(read_arrays):
-    with pytest.raises(InputError, match="version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
         read_arrays(copt_demos='{"version": 2}')

@@ -72,7 +72,8 @@ def test_options_settle_what_the_file_does_not(read):
 
 
 def test_a_closing_row_without_an_action_is_the_final_observation(read):
-    demos = read("episode,obs,action,reward\n0,1,.5,1\n0,2,,\n1,7,.5,1\n1,8,.5,1\n1,9,,\n")
+    demos = read("episode,obs,action,reward,terminated\n0,1,.5,1,1\n0,2,,,\n1,7,.5,1,0\n1,8,.5,1,0\n1,9,,,\n")
+    assert demos.transitions().terminated.tolist() == [True, False, False]
     assert (demos.transitions().next_obs[:, 0].tolist(), demos.mean_return) == ([2, 8, 9], 1.5)
 
 

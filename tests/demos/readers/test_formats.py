@@ -278,6 +278,12 @@ def test_tables(tmp_path, truth, write):
     truth.check(read_demos(path))
 
 
+def test_the_format_option_overrides_recognition(read_arrays):
+    columns = dict.fromkeys(["observation", "action", "reward", "discount"], np.arange(4.0))
+    assert read_arrays(**columns).episodes.action[0] == 1
+    assert read_arrays({"format": "table"}, **columns).episodes.action[0] == 0
+
+
 def test_a_folder_of_bare_arrays(tmp_path, truth):
     np.savetxt(tmp_path / "expert_observations.csv", truth.flat.obs)
     np.savetxt(tmp_path / "expert_actions.csv", truth.flat.action, delimiter=",")

@@ -77,6 +77,18 @@ def test_unpickling_agrees_with_python(protocol, tree):
     np.testing.assert_equal(unpickle(io.BytesIO(stored)), pickle.loads(stored))
 
 
+@pytest.mark.parametrize("protocol", range(2, 6))
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (2, 3)])
+def test_long_runs_of_small_arrays(protocol, shape):
+    steps = np.random.default_rng(0).random((2000, *shape), np.float32)
+    steps[:3] = 0
+    rows = [*steps, *steps.astype(int)[:9], *(step.T for step in steps[:9])]
+    data = {"states": tuple(rows[:-1]), "next_states": rows[1:], "again": rows}
+    loaded = unpickle(io.BytesIO(pickle.dumps(data, protocol)))
+    for name, values in data.items():
+        assert [value.tolist() for value in loaded[name]] == [value.tolist() for value in values]
+
+
 def doubled(container, times):
     node = container([0.0])
     for _ in range(times):

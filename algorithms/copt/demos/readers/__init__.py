@@ -7,6 +7,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ def read_demos(path: str | Path | Sequence[str | Path], options: ReadOptions = R
         if len(repeats := {part.action_repeat for part in parts} - {None}) > 1:
             raise InputError(f"The files were recorded at different action repeats: {repeats}.")
         notes = list(dict.fromkeys(note for part in parts for note in part.notes))
-        notes += [f"Skipped {problem}" for problem in skipped]
+        notes += [f"Skipped {len(skipped)} file(s) without demonstrations, such as {first}" for first in skipped[:1]]
         formats = "+".join(dict.fromkeys(part.format for part in parts))
         episodes = Episodes.join([part.episodes for part in parts])
         parts.clear()
@@ -68,7 +69,7 @@ def _read_files(files: list[Path], options: ReadOptions, skipped: list[str]) -> 
     for file in files:
         with _skipping(skipped), explained(file), open_content(file, options) as content:
             if content.kind == "npz" and HEADER in content.tree:
-                parts.append(Demos.from_arrays(content.tree))
+                parts.append(replace(Demos.from_arrays(content.tree), format="copt"))
             elif isinstance(content.tree, np.ndarray) and content.tree.dtype != object:
                 if len(files) == 1:
                     raise InputError(_UNNAMED)

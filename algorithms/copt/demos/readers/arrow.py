@@ -1,6 +1,6 @@
 """Parquet and Arrow files as mappings of columns. Each is converted when asked for, a batch at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -18,6 +18,8 @@ class Table(Mapping[str, Any]):
     branches = ()
 
     def __init__(self, schema: pa.Schema) -> None:
+        self.decoders: dict[str, Callable[[list], np.ndarray]] = {}
+        """For columns whose cells a format has encoded."""
         self._schema = schema
         self._paths = {"/".join(path): path for field in schema for path in _leaves(field)}
 
@@ -36,7 +38,8 @@ class Table(Mapping[str, Any]):
                 yield array
 
     def __getitem__(self, name: str) -> Any:
-        pieces = [_to_numpy(array) for array in self.arrays(name)]
+        decode = self.decoders.get(name)
+        pieces = [decode(array.to_pylist()) if decode else _to_numpy(array) for array in self.arrays(name)]
         pa.default_memory_pool().release_unused()
         if all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
             return np.concatenate(pieces) if pieces else np.empty(0)

@@ -1,6 +1,7 @@
 """Nested data from any container, seen as named columns."""
 
 import re
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -34,6 +35,11 @@ class Columns(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._paths)
+
+
+def overlay(*layers: Any) -> Mapping[str, Any]:
+    """Each column from the first layer that has it, without reading the others."""
+    return ChainMap(*layers)
 
 
 def is_list(node: Any) -> bool:

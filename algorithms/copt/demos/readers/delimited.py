@@ -14,7 +14,7 @@ from copt.demos.options import ReadOptions
 from copt.demos.readers.roles import assign_roles
 from copt.errors import InputError
 
-_HEAD_LINES, _LINE_CHARS = 200, 2**20
+_HEAD_LINES, _DECIMAL_LINES, _LINE_CHARS = 200, 2000, 2**20
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "": "nan"}
 
@@ -51,16 +51,15 @@ def read_delimited(stream: IO[bytes], options: ReadOptions) -> Any:
         raise InputError(
             f"Line {lines} has too few fields: the file looks truncated. Remove the line or copy it again."
         )
-    text.seek(0)
-    for _ in range(shape.skip):
-        text.readline()
-    frame = _frame(text, shape)
     wanted = {name: role for role, names in roles.items() for name in names}
     if twice := [name for name in wanted if shape.names.count(name) > 1]:
         raise InputError(f"Two columns are named {twice[0]!r}. Rename one.")
-    cells = {name: frame[i].rename(name) for i, name in enumerate(shape.names) if name in wanted}
-    decimal = options.decimal or _decimal_mark([cells[name] for name in cells if wanted[name] != "episode"])
-    columns = {name: _column(column, wanted[name], decimal, options) for name, column in cells.items()}
+    numeric = [name for name in wanted if wanted[name] != "episode"]
+    decimal = options.decimal or _decimal_mark(_frame(text, shape, ".", _DECIMAL_LINES)[numeric])
+    frame = _frame(text, shape, decimal)
+    if frame.empty:
+        raise InputError("There are no rows of data.")
+    columns = {name: _column(frame[name], wanted[name], decimal, options) for name in shape.names if name in wanted}
     return np.column_stack(list(columns.values())) if bare else columns
 
 
@@ -71,7 +70,7 @@ def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _find_shape(head: list[str], options: ReadOptions) -> _Shape:
-    """The delimiter that yields the most rows of numbers, and the header: the last line above them that names columns."""
+    """The delimiter that yields a header, or else the most numbers; and the lines where header and data start."""
     if (given := options.delimiter and {"tab": "\t", "\\t": "\t"}.get(options.delimiter, options.delimiter)) and len(
         given
     ) > 1:
@@ -118,8 +117,11 @@ def _names_roles(cells: list[str], options: ReadOptions) -> bool:
         return False
 
 
-def _frame(text: IO[str], shape: _Shape) -> pd.DataFrame:
+def _frame(text: IO[str], shape: _Shape, decimal: str, lines: int | None = None) -> pd.DataFrame:
     """The rows that are not blank, indexed by their line in the file."""
+    text.seek(0)
+    for _ in range(shape.skip):
+        text.readline()
     try:
         frame = pd.read_csv(
             text,
@@ -129,26 +131,26 @@ def _frame(text: IO[str], shape: _Shape) -> pd.DataFrame:
             skip_blank_lines=False,
             skipinitialspace=True,
             low_memory=False,
+            decimal=decimal,
+            nrows=lines,
         )
     except pd.errors.ParserError as error:
         cause = re.sub(r"line (\d+)", lambda found: f"line {int(found[1]) + shape.skip}", str(error).split(": ")[-1])
         raise InputError(f"{cause.strip()}. Check that line's delimiters and quotes.") from None
     frame.index += shape.skip + 1
     frame = frame.dropna(how="all")
-    if frame.empty:
-        raise InputError("There are no rows of data.")
     if (beyond := frame.iloc[:, len(shape.names) :].notna().any(axis=1)).any():
         raise InputError(
             f"Line {beyond.idxmax()} has more fields than the header's {len(shape.names)}. "
             "If its numbers have decimal commas, save the file with semicolons between fields."
         )
-    return frame
+    return frame.iloc[:, : len(shape.names)].set_axis(shape.names, axis=1)
 
 
-def _decimal_mark(columns: list[pd.Series]) -> str:
+def _decimal_mark(columns: pd.DataFrame) -> str:
     """A comma, if some value can only be read that way. 1,234 alone could be either, so we ask."""
     doubtful = None
-    for column in columns:
+    for _, column in columns.items():
         if column.dtype.kind == "O":
             cells = column.astype(str).str.strip()
             commas = cells[cells.str.fullmatch(r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?")]
@@ -168,8 +170,6 @@ def _column(cells: pd.Series, role: str, decimal: str, options: ReadOptions) -> 
         raise InputError(f"Line {cells.isna().idxmax()} has no {cells.name!r}. Every row must name its episode.")
     if role == "episode" and cells.dtype.kind == "O":
         return cells.astype(str).str.strip().to_numpy(object)
-    if cells.dtype.kind == "f" and decimal == "," and (dotted := cells.dropna() % 1 != 0).any():
-        raise _not_a_number(cells.astype(str), dotted.idxmax(), decimal)
     if cells.dtype.kind == "O":
         try:
             return _parse(cells, decimal)
@@ -195,15 +195,12 @@ def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
     values = pd.to_numeric(plain.str.replace(decimal, "."), errors="coerce").to_numpy(float)
     bad = (np.isnan(values) & (plain != "nan")) | plain.str.contains(group, regex=False)
     if bad.any():
-        raise _not_a_number(text, bad.idxmax(), decimal)
+        line = bad.idxmax()
+        raise InputError(
+            f"Line {line}, column {cells.name!r}: {text[line][:40]!r} is not a number with {decimal!r} as its decimal "
+            "mark. Correct or remove the line, or see --decimal."
+        )
     return _narrow(values)
-
-
-def _not_a_number(text: pd.Series, line: Any, decimal: str) -> InputError:
-    return InputError(
-        f"Line {line}, column {text.name!r}: {text[line][:40]!r} is not a number with {decimal!r} as its decimal mark. "
-        "Correct or remove the line, or see --decimal."
-    )
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:

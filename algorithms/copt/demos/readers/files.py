@@ -3,6 +3,7 @@
 import bz2
 import glob
 import gzip
+import io
 import json
 import lzma
 import os
@@ -96,7 +97,8 @@ def _open(stream: IO[bytes], path: Path, options: ReadOptions, stack: ExitStack)
 
         from copt.demos.readers.hdf5 import Group
 
-        return "hdf5", Group(stack.enter_context(h5py.File(stream if hasattr(stream, "getvalue") else path, "r")).id)
+        file = stack.enter_context(h5py.File(stream if isinstance(stream, io.BytesIO) else path, "r"))
+        return "hdf5", Group(file["/"].id)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         from copt.demos.readers.arrow import Ipc, Parquet
 

@@ -16,56 +16,45 @@ FLAGS = ("terminated", "truncated", "done", "first")
 
 
 def gather(
-    columns: Mapping[str, Any], options: ReadOptions, *, by_episode: bool | None = None, lengths: Any = None
+    columns: Mapping[str, Any],
+    options: ReadOptions,
+    *,
+    by_episode: bool | None = None,
+    lengths: Any = None,
+    may_reset: bool = False,
 ) -> Rows:
-    """`by_episode`: whether the first axis counts episodes; None judges by shape. `lengths` cuts or trims the episodes."""
+    """`by_episode`: whether the first axis counts episodes; None judges by shape. `lengths` cuts or trims them."""
     roles = assign_roles(columns, options)
     source = _Source(columns)
     if by_episode is None:
-        by_episode = _is_by_episode(*(shape_of(source.peek(roles[role][0])) for role in ("obs", "action")))
-        if by_episode and "reward" in roles:
-            by_episode = len(shape_of(source.peek(roles["reward"][0]))) > 1
+        by_episode = _is_by_episode(source, roles)
     found: dict[str, Any] = {}
     if by_episode:
-        stored = _row_counts(source.peek(roles["action"][0]))
-        steps = stored if lengths is None else np.minimum(stored, numbers(lengths, "lengths").astype(int).ravel())
-        extra = _row_counts(source.peek(roles["obs"][0]))
-        if len(extra) != len(stored):
-            raise InputError(f"There are observations for {len(extra)} episodes, but actions for {len(stored)}.")
-        extra = extra - stored
-        if (wrong := np.flatnonzero((extra < 0) | (extra > 1))).size:
-            i = wrong[0]
-            raise InputError(f"Episode {i} has {stored[i]} actions but {stored[i] + extra[i]} observations.")
-        source.steps, source.extra, source.padding = steps, extra, stored - steps
+        if "terminated" in roles and not may_reset:  # each further column would cost a read an episode
+            roles = {role: names for role, names in roles.items() if role not in ("truncated", "done", "first")}
+        steps, extra = source.measure(roles["obs"][0], roles["action"][0], lengths)
         found = {"lengths": steps[steps > 0], "has_final": extra[steps > 0] > 0}
     for role, names in roles.items():
         if role in ("obs", "next_obs", "action", "state"):
             found[role] = source.matrix(names, role)
-        elif role in ("episode", "step"):
-            if not by_episode:
-                found[role] = (
-                    _episode_ids(columns, names) if role == "episode" else _clock(np.asarray(columns[names[0]]))
-                )
-        else:
-            values = source.rows(names[0], role)
-            if values.size != len(values):
-                raise InputError(f"{names[0]!r} must hold one value a step, not {values.shape[1:]}.")
-            found[role] = np.nan_to_num(values.ravel()) != 0 if role in FLAGS else values.ravel()
-    for role in ("episode", "step"):  # a usual name can mean something else, such as a file's own number
-        if found.get(role) is not None and len(found[role]) != len(found["action"]) and not getattr(options, role):
-            del found[role]
-    if not by_episode and lengths is not None:
-        found["lengths"] = steps = numbers(lengths, "lengths").astype(int).ravel()
-        if not len(steps) or steps.min() < 1 or steps.sum() != len(found["action"]):
-            raise InputError(
-                f"The episodes' lengths must be positive and add up to the {len(found['action'])} actions."
-            )
+        elif role not in ("episode", "step"):
+            found[role] = source.vector(names[0], role)
+    if not by_episode:
+        count = len(found["action"])
+        for role in {"episode", "step"} & set(roles):
+            values = _episode_ids(columns, roles[role]) if role == "episode" else _clock(columns[roles[role][0]])
+            if values is not None and (len(values) == count or getattr(options, role)):  # a usual name can mislead
+                found[role] = values
+        if lengths is not None:
+            found["lengths"] = steps = numbers(lengths, "lengths").astype(int).ravel()
+            if not len(steps) or steps.min() < 1 or steps.sum() != count:
+                raise InputError(f"The episodes' lengths must be positive and add up to the {count} actions.")
     notes = [
-        f"{role} is read from {', '.join(names)}. To choose and order the columns, use --{role}."
-        for role, names in roles.items()
-        if role in ("obs", "action") and len(names) > 1 and not getattr(options, role)
+        f"{role} is read from {', '.join(roles[role])}. To choose and order the columns, use --{role}."
+        for role in ("obs", "action")
+        if len(roles[role]) > 1 and not getattr(options, role)
     ]
-    return Rows(**found, notes=notes)
+    return Rows(**found, may_reset=may_reset, notes=notes)
 
 
 class _Source:
@@ -83,6 +72,23 @@ class _Source:
         if name not in self._peeked:
             self._peeked[name] = self._columns[name]
         return self._peeked[name]
+
+    def measure(self, obs: str, action: str, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Take the first axis for episodes from now on. Returns each one's steps, and its observations beyond them."""
+        stored, rows = _row_counts(self.peek(action)), _row_counts(self.peek(obs))
+        if len(rows) != len(stored):
+            raise InputError(f"There are observations for {len(rows)} episodes, but actions for {len(stored)}.")
+        if (wrong := np.flatnonzero((rows < stored) | (rows > stored + 1))).size:
+            raise InputError(f"Episode {wrong[0]} has {stored[wrong[0]]} actions but {rows[wrong[0]]} observations.")
+        steps = stored if lengths is None else numbers(lengths, "lengths").astype(int).ravel().clip(0, stored)
+        self.steps, self.extra, self.padding = steps, rows - stored, stored - steps
+        return steps, self.extra
+
+    def vector(self, name: str, role: str) -> np.ndarray:
+        values = self.rows(name, role)
+        if values.size != len(values):
+            raise InputError(f"{name!r} must hold one value a step, not {values.shape[1:]}.")
+        return np.nan_to_num(values.ravel()) != 0 if role in FLAGS else values.ravel()
 
     def rows(self, name: str, role: str) -> np.ndarray:
         values = self._peeked.pop(name) if name in self._peeked else self._columns[name]
@@ -120,9 +126,15 @@ def _flat(values: np.ndarray, name: str, role: str) -> np.ndarray:
         return (values if exact else values.astype(np.float32, copy=False)).reshape(len(values), -1)
 
 
-def _is_by_episode(obs: tuple[int, ...], action: tuple[int, ...]) -> bool:
-    """[E, T or T+1, d] beside [E, T, ...]. An axis of one is a vector environment's, not time."""
-    return len(obs) > 2 and len(action) > 1 and obs[1] > 1 and obs[1] - action[1] in (0, 1)
+def _is_by_episode(source: _Source, roles: dict[str, list[str]]) -> bool:
+    """Rows of different lengths; or [E, T or T+1, d] beside [E, T, ...], where T > 1: one is a vector environment's."""
+    obs = max(map(source.peek, roles["obs"]), key=lambda column: len(shape_of(column)))
+    obs_shape, action_shape = shape_of(obs), shape_of(source.peek(roles["action"][0]))
+    if len(obs_shape) < 2 or len(action_shape) < 2 or obs_shape[1] - action_shape[1] not in (0, 1):
+        return False
+    if "reward" in roles and len(shape_of(source.peek(roles["reward"][0]))) < 2:
+        return False
+    return (len(obs_shape) > 2 and obs_shape[1] > 1) or (is_list(obs) and len(set(map(len, obs))) > 1)
 
 
 def _row_counts(episodes: Any) -> np.ndarray:
@@ -158,5 +170,6 @@ def _episode_ids(columns: Mapping[str, Any], names: Sequence[str]) -> np.ndarray
     return np.fromiter(map(hash, keys), np.int64, labels[0].size)
 
 
-def _clock(clock: np.ndarray) -> np.ndarray | None:
+def _clock(column: Any) -> np.ndarray | None:
+    clock = np.asarray(column)
     return clock.ravel() if clock.dtype.kind in "iuf" else None

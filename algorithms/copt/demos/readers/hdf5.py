@@ -1,61 +1,55 @@
-"""HDF5 files as nested mappings, through h5py's low-level calls: five times faster on many small datasets."""
+"""HDF5 files as nested mappings, through h5py's low-level calls, which are much faster on many small datasets."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5s
+from h5py import h5d, h5g, h5l, h5o, h5s, h5t
 
 from copt.demos.limits import spend
 from copt.demos.readers.columns import check_width, natural_order
 from copt.errors import InputError
 
-_ENTRY_BYTES = 4096  # charged for each group listed, since hard links can make a small file's tree enormous
+_GROUP_BYTES = 2**16  # charged for each group listed, since hard links can make a small file's tree enormous
+_memory_type = lru_cache(h5t.py_create)
 
 
 class Group(Mapping[str, Any]):
-    """Members in alphabetical order, which is also the order of a Gymnasium Dict."""
+    """Members in alphabetical order, which is also the order of a Gymnasium Dict. Links are never followed."""
 
-    def __init__(self, parent: h5g.GroupID, name: bytes = b"/") -> None:
-        self._parent, self._name = parent, name
+    def __init__(self, file: h5g.GroupID, path: bytes = b"/") -> None:
+        self._file, self._path = file, path
 
     def __getitem__(self, name: str) -> Any:
-        group, key = h5g.open(self._parent, self._name), name.encode()
-        if not group.links.exists(key):
-            raise KeyError(name)
-        if group.links.get_info(key).type != h5l.TYPE_HARD:
+        path = self._path + name.encode()
+        try:
+            link = self._file.links.get_info(path)
+        except RuntimeError:
+            raise KeyError(name) from None
+        if link.type != h5l.TYPE_HARD:
             raise InputError(f"{name!r} is a link, which could lead to another file. Store the data itself.")
-        member = h5o.open(group, key)
-        if not isinstance(member, h5d.DatasetID):
-            return Group(self._parent, self._name + b"/" + key)
-        layout = member.get_create_plist()
-        if layout.get_external_count() or layout.get_layout() == h5d.VIRTUAL:
-            raise InputError(f"{name!r} keeps its data in another file. Store the data itself.")
-        shape, dtype = member.shape, member.dtype
-        check_width(prod(shape[2:]) * (shape[1] if len(shape) > 3 else 1), name)  # before gigabytes of images are read
-        spend(prod(max(size, 1) for size in shape) * dtype.itemsize)
-        values = np.empty(shape, dtype)
-        if values.size:
-            member.read(h5s.ALL, h5s.ALL, values)
-        return values
+        try:
+            return _read(h5d.open(self._file, path), name)
+        except KeyError:
+            h5g.open(self._file, path)  # raises if the member is damaged rather than a group
+            return Group(self._file, path + b"/")
 
     @cached_property
     def _names(self) -> dict[str, None]:
-        spend(_ENTRY_BYTES)
+        spend(_GROUP_BYTES)
         names: list[bytes] = []
-        group = h5g.open(self._parent, self._name)
-        group.links.iterate(names.append)
+        self._file.links.iterate(names.append, obj_name=self._path)
         decoded = [name.decode() for name in names]
         is_tuple = all(name.startswith("_index_") for name in decoded)  # Minari's spelling of a Tuple space
         return dict.fromkeys(sorted(decoded, key=natural_order if is_tuple else None))
 
     @cached_property
     def branches(self) -> set[str]:
-        group = h5g.open(self._parent, self._name)
-        hard = (name for name in self if group.links.get_info(name.encode()).type == h5l.TYPE_HARD)
-        return {name for name in hard if h5o.get_info(group, name.encode()).type == h5o.TYPE_GROUP}
+        paths = {name: self._path + name.encode() for name in self}
+        hard = (name for name in self if self._file.links.get_info(paths[name]).type == h5l.TYPE_HARD)
+        return {name for name in hard if h5o.get_info(self._file, paths[name]).type == h5o.TYPE_GROUP}
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -65,3 +59,17 @@ class Group(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def _read(dataset: h5d.DatasetID, name: str) -> np.ndarray:
+    layout = dataset.get_create_plist()
+    if layout.get_external_count() or layout.get_layout() == h5d.VIRTUAL:
+        raise InputError(f"{name!r} keeps its data in another file. Store the data itself.")
+    shape, dtype = dataset.shape, dataset.dtype
+    if len(shape) > 3:  # before gigabytes of images are read
+        check_width(prod(shape[1:]), name)
+    spend(prod(size or 1 for size in shape) * dtype.itemsize)
+    values = np.empty(shape, dtype)
+    if values.size:
+        dataset.read(h5s.ALL, h5s.ALL, values, _memory_type(dtype) if dtype.kind in "biuf" else None)
+    return values

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 from copt.demos.cutting import Rows
 from copt.demos.options import ReadOptions
 from copt.demos.readers import rllib
-from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, shape_of
+from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, overlay, shape_of
 from copt.demos.readers.files import Content
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import NoDemos, assign_roles
@@ -33,7 +32,7 @@ def _table(content: Content, options: ReadOptions) -> Rows:
     lengths = next((columns[key] for key in ("lengths", "episode_lengths", "traj_lengths") if key in columns), None)
     if "episode_ends" in columns and (ends := numbers(columns["episode_ends"], "episode_ends")).dtype.kind in "iu":
         lengths = np.diff(ends, prepend=0)
-    return gather(columns, options, lengths=lengths)
+    return gather(columns, options, lengths=lengths, may_reset=True)
 
 
 def _episodes(episodes: Any, options: ReadOptions) -> Rows:
@@ -62,7 +61,7 @@ def _is_minari(content: Content) -> bool:
 
 def _minari(content: Content, options: ReadOptions) -> Rows:
     data = content.path.absolute().parents[content.kind != "hdf5"]
-    # Storage loses the order of a Dict's keys. The metadata has it, and a ChainMap lists its last map's keys first.
+    # Storage loses the order of a Dict's keys. The metadata has it, and an overlay lists its last layer's keys first.
     order: dict[str, Any] = {}
     if (data / "metadata.json").is_file():
         metadata = json.loads((data / "metadata.json").read_bytes())
@@ -71,10 +70,10 @@ def _minari(content: Content, options: ReadOptions) -> Rows:
     columns = Columns(_numbered(content.tree)) if content.kind == "hdf5" else content.tree
     order = {name: None for name in order if name in columns}
     if content.kind == "hdf5":
-        return gather(ChainMap(columns, order), options, by_episode=True)
+        return gather(overlay(columns, order), options, by_episode=True)
     # One episode in T+1 rows: in the last, all but the observation is padding.
     steps = {name: columns[name][:-1] for name in columns if name.startswith(("actions", "rewards", "term", "trunc"))}
-    return gather(ChainMap(steps, columns, order), options, by_episode=False, lengths=len(steps["rewards"]))
+    return gather(overlay(steps, columns, order), options, by_episode=False, lengths=len(steps["rewards"]))
 
 
 def _space_leaves(space: dict[str, Any], path: str) -> list[str]:
@@ -119,7 +118,7 @@ def _imitation(content: Content, options: ReadOptions) -> Rows:
     ends = np.r_[numbers(columns["indices"], "indices").astype(int), len(columns["acts"])]
     done = np.zeros(ends[-1], bool)
     done[ends - 1] = columns["terminal"]
-    return gather(ChainMap({"terminal": done}, columns), options, by_episode=False, lengths=np.diff(ends, prepend=0))
+    return gather(overlay({"terminal": done}, columns), options, by_episode=False, lengths=np.diff(ends, prepend=0))
 
 
 def _is_rllib(content: Content) -> bool:
@@ -146,7 +145,7 @@ def _drq(content: Content, options: ReadOptions) -> Rows:
     file = content.tree
     steps = {name: file[name][1:] for name in ("action", "reward", "is_first", "is_last") if name in file}
     steps["terminated"] = file["discount"][1:] == 0
-    return gather(ChainMap(steps, Columns(file)), options, by_episode=False, lengths=len(steps["action"]))
+    return gather(overlay(steps, Columns(file)), options, by_episode=False, lengths=len(steps["action"]))
 
 
 def _is_copt_ail(content: Content) -> bool:
@@ -203,9 +202,9 @@ def _episode_list(content: Content, options: ReadOptions) -> Rows:
     columns = Columns(content.tree)
     first = Columns(content.tree[0])
     roles = assign_roles(first, options)
-    axes = {role: len(shape_of(first[roles[role][0]])) for role in ("obs", "action", "reward") if role in roles}
+    axes = {role: max(len(shape_of(first[name])) for name in names) for role, names in roles.items()}
     is_episode = axes["action"] > 0 and (axes["obs"] > 1 or axes.get("reward", 0) > 0) and axes.get("reward") != 0
-    return gather(columns, options, by_episode=is_episode or is_list(content.tree[0]))
+    return gather(columns, options, by_episode=is_episode or is_list(content.tree[0]), may_reset=True)
 
 
 class Layout(NamedTuple):

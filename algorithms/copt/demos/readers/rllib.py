@@ -2,7 +2,6 @@
 
 import io
 from binascii import a2b_base64
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from copt.demos.options import ReadOptions
 from copt.demos.readers.columns import Columns, numbers
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import assign_roles
-from copt.demos.unpickle import unpickle
+from copt.demos.unpickle import read_alike, unpickle
 from copt.errors import InputError, unknown
 
 _PACKED = ("obs", "new_obs", "actions")
@@ -36,11 +35,8 @@ def read_episodes(table: Any, options: ReadOptions) -> Rows:
 
 
 def read_steps(table: Any, options: ReadOptions) -> Rows:
-    packed = [name for name in _PACKED if name in table and table.holds_text(name)]
-    columns = {
-        name: np.concatenate([_unpack_all(cells.to_pylist()) for cells in table.arrays(name)]) for name in packed
-    }
-    return gather(ChainMap(columns, table), _by_agent(table, options), by_episode=False)
+    table.decoders = {name: _unpack_all for name in _PACKED if name in table and table.holds_text(name)}
+    return gather(table, _by_agent(table, options), by_episode=False)
 
 
 def drop_rewrites(rows: Rows) -> None:
@@ -111,15 +107,9 @@ def _unpack_all(cells: list[str]) -> np.ndarray:
     first = numbers(_unpack(cells[0]), "a packed cell")
     if max(map(len, cells)) < _SHORT:
         pickles = list(map(lz4.frame.decompress, map(a2b_base64, cells)))
-        for opcode, digits in (b"C", 1), (b"B", 4), (b"\x96", 8):  # the ways to announce bytes
-            lead = opcode + first.nbytes.to_bytes(8, "little")[:digits]
-            if (at := pickles[0].find(lead + first.tobytes())) < 0 or len(set(map(len, pickles))) > 1:
-                continue
-            raw = np.frombuffer(b"".join(pickles), np.uint8).reshape(len(cells), -1)
-            start, end = at + len(lead), at + len(lead) + first.nbytes
-            if (raw[:, :start] == raw[0, :start]).all() and (raw[:, end:] == raw[0, end:]).all():
-                spend(first.nbytes * len(cells))
-                return raw[:, start:end].copy().view(first.dtype).reshape(-1, *first.shape)
+        if len(arrays := read_alike(pickles[0], first, b"".join(pickles))) == len(cells):
+            spend(arrays.nbytes)
+            return arrays
     return numbers([_unpack(cell) for cell in cells], "a packed column")
 
 

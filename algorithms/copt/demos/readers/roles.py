@@ -72,7 +72,7 @@ def _matches(pattern: str, plain: dict[str, str], groups: str) -> list[str]:
 
 
 def _guess(usual: list[str], plain: dict[str, str], *, several: bool) -> list[str]:
-    """One column of a usual name; for vectors, else a group (obs/x, obs/y) or a family (obs_0, obs_1) without images."""
+    """A column of a usual name; or, for vectors, a group (obs/x, obs/y) or a family (obs_0, obs_1) without images."""
     for word in usual:
         if exact := [name for name, spelled in plain.items() if spelled == word]:
             return exact[:1]
