@@ -199,3 +199,9 @@ def test_any_value_in_a_results_file_is_counted_or_refused(run, folder, key, val
         assert key in str(error)
     else:
         assert len(contents([results])[1]["Runs"][-1].lines) == 3
+
+
+def test_sweep_draws_no_mean_over_different_budgets(run):
+    runs = [run(budget=budget, settings={"lr": lr}) for lr in (1, 2) for budget in (1000, 2000)]
+    (ax,) = figure(runs, "sweep").axes
+    assert [line.get_linestyle() for line in ax.lines] == ["None"]

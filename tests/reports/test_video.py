@@ -137,7 +137,14 @@ class Attachments(dict):
 def experiment(run, folder):
     """Two runs with policies and a demonstration, and one that failed before it had a policy."""
     spec = EnvSpec("lamp:Lamp")
-    shared = {"env": spec.id, "policy": "policy", "demos": "demos.npz", "expert_return": None, "curve": []}
+    shared = {
+        "env": "my lamp",
+        "env_spec": asdict(spec),
+        "policy": "policy",
+        "demos": "demos.npz",
+        "expert_return": None,
+        "curve": [],
+    }
     runs = [run(name="worse", **shared), run(seed=1, final=90, name="better", **shared)]
     out = folder([*runs, run(seed=2, status="failed", curve=[])])
     shape = {"width": 8, "head": "stationary", "trunk": 0, "layer_norm": False, "compress": False, "absorbing": False}

@@ -62,7 +62,7 @@ def _video(args: argparse.Namespace) -> int:
     with Camera(clip) as camera:
         try:
             for run in runs:
-                print(film_run(camera, args.folder, run, suffix=f".{args.format}", named_env=bool(args.env)))
+                print(film_run(camera, args.folder, run, suffix=f".{args.format}", trusted=args.env or ()))
         except VideoError as error:
             print(f"No video: {error}", file=sys.stderr)
             return 1
@@ -71,10 +71,15 @@ def _video(args: argparse.Namespace) -> int:
 
 def _select(experiments: list[Any], args: argparse.Namespace) -> None:
     """Keep only the runs that --env, --method and --seed ask for."""
-    for key in ("env", "method", "seed"):
-        if wanted := getattr(args, key, None):
-            known = {getattr(run, key) for experiment in experiments for run in experiment.runs}
-            for name in set(wanted) - known:
-                raise unknown(key, str(name), map(str, known))
+    fields = {"env": ("env", "env_id"), "method": ("method",), "seed": ("seed",)}
+
+    def names(run: Any, key: str) -> set[str]:
+        return {str(getattr(run, field)) for field in fields[key]}
+
+    for key in fields:
+        if wanted := set(map(str, getattr(args, key, None) or ())):
+            known = {name for experiment in experiments for run in experiment.runs for name in names(run, key)}
+            if absent := wanted - known:
+                raise unknown(key, min(absent), known)
             for experiment in experiments:
-                experiment.runs = [run for run in experiment.runs if getattr(run, key) in wanted]
+                experiment.runs = [run for run in experiment.runs if wanted & names(run, key)]

@@ -8,6 +8,8 @@ import numpy as np
 from copt_service.reports.groups import Group, Variant, by
 from copt_service.reports.statistics import Estimate, improvement, iqm
 
+MAX_RIVALS = 16
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -16,6 +18,7 @@ class Comparison:
     """For each variant with a finished run on every one of `tasks`, its seeds' scores on each. Best IQM first."""
     iqm: dict[Variant, Estimate]
     beats: dict[tuple[Variant, Variant], Estimate]
+    """For each pair among the best `MAX_RIVALS`, the probability that the first beats the second."""
     left_out: list[str]
     """The tasks and variants that could not take part."""
 
@@ -30,7 +33,7 @@ def compare(groups: list[Group]) -> Comparison | None:
     scores = {variant: [group.scores for group in scored[variant]] for variant in suites[tasks]}
     iqms = {variant: iqm(seeds) for variant, seeds in scores.items()}
     scores = dict(sorted(scores.items(), key=lambda item: -iqms[item[0]].value))
-    beats = {(a, b): improvement(scores[a], scores[b]) for a, b in combinations(scores, 2)}
+    beats = {(a, b): improvement(scores[a], scores[b]) for a, b in combinations(list(scores)[:MAX_RIVALS], 2)}
     left_out = {group.task for group in groups if group.task not in tasks}
     left_out |= {group.variant.label for group in groups if group.variant not in scores}
     return Comparison(list(tasks), scores, iqms, beats, sorted(left_out))

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from copt_service.reports import tables
-from copt_service.reports.across import compare
+from copt_service.reports.across import MAX_RIVALS, compare
 from copt_service.reports.diagnostics import DISTANCES, agreements
 from copt_service.reports.figures import aggregates, curves, outcomes
 from copt_service.reports.figures.style import Styles, styles
 from copt_service.reports.formats import Table
 from copt_service.reports.groups import Group, group_runs, leading
 from copt_service.reports.sources import Results, Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_PANELS = 16
 MAX_DIAGNOSTIC_PANELS = 8
@@ -26,7 +28,7 @@ class Chart:
     name: str
     title: str
     caption: str
-    draw: Callable[[], Figure | None]
+    draw: Callable[[], "Figure | None"]
     """Gives None where the runs hold nothing for this figure."""
 
 
@@ -129,6 +131,8 @@ def _across_tasks(groups: list[Group], looks: Styles) -> list[Chart | Table | st
     )
     if comparison.left_out:
         text += f" Left out for want of a score on every task: {', '.join(comparison.left_out)}."
+    if len(comparison.scores) > MAX_RIVALS:
+        text += f" Probabilities of improvement are for the {MAX_RIVALS} highest interquartile means."
     middle = "The mean of the middle half of all runs, with its 95% interval."
     above = "A curve that is nowhere below another is better at every level."
     beats = "The chance that a run of the row's method beats one of the column's, on a task picked at random."
@@ -158,7 +162,11 @@ def _diagnostics(runs: list[Run], drawn: list[Group], looks: Styles) -> list[Cha
         tables.diagnostics_by_task(found),
         chart("policy_reward", "Learned reward on learner and expert data", reward, "Learned reward", "expert_reward"),
         distance("state_distance", "Distance", "Mean distance to the nearest neighbour, both ways, in scaled inputs."),
-        distance("held_out_action_error", "Action error", "On episodes beyond num_demos, which training never sees."),
+        distance(
+            "held_out_action_error",
+            "Action error",
+            "Mean squared, on episodes beyond num_demos, which training never sees.",
+        ),
         distance("demo_action_error", "Action error", "No episodes were held out, so this shows fit, not skill."),
         Chart(
             "reward-against-return",

@@ -45,15 +45,24 @@ class Agreement:
 
 
 def agreements(runs: list[Run]) -> list[Agreement]:
+    """Distances to different demonstrations cannot be ranked together, so each set counts as a task."""
+    tasks: dict[str, list[Run]] = {}
+    for env, own in sorted(by(lambda run: run.env, filter(_is_diagnosed, runs)).items()):
+        sets = list(by(lambda run: (run.num_demos, run.demos_hash), own).values())
+        tasks |= {env if len(sets) == 1 else f"{env} (demonstrations {n})": part for n, part in enumerate(sets, 1)}
     found = []
     for name in DISTANCES:
-        for task, part in sorted(by(lambda run: run.env, runs).items()):
+        for task, part in tasks.items():
             pairs = [np.array(points) * [1, -1] for run in part if (points := against_return(run, name))]
             if pairs:
                 within = median([spearman(*points.T) for points in pairs])
                 between = spearman(*np.transpose([points[-1] for points in pairs]))
                 found.append(Agreement(name, task, len(pairs), within, between))
     return found
+
+
+def _is_diagnosed(run: Run) -> bool:
+    return any(name.startswith("diagnostics/") for name in run.metrics)
 
 
 def median(values: list[float | None]) -> float | None:

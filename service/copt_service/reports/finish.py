@@ -62,7 +62,7 @@ def _film(out_dir: Path, made: dict[str, Path], stop: threading.Event) -> None:
             if run.env in problems:
                 continue
             try:
-                made[run.name] = film_run(camera, out_dir, run, named_env=True)
+                made[run.name] = film_run(camera, out_dir, run, trusted=[run.env_id])
             except VideoError as error:
                 problems[run.env] = str(error)
     for problem in dict.fromkeys(problems.values()):

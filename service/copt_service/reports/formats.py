@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from copt_service.reports.statistics import Estimate
@@ -64,14 +65,15 @@ class Table:
     @property
     def lines(self) -> list[list[str]]:
         """The heading and the rows as text."""
-        return [[show(cell) for cell in row] for row in (self.columns, *self.rows)]
+        return [list(map(printable, self.columns)), *(list(map(show, row)) for row in self.rows)]
 
     def csv(self) -> str:
         """Numbers at full precision, and each interval as two further columns."""
         wide = [any(isinstance(row[i], Estimate) for row in self.rows) for i in range(len(self.columns))]
         heading = [(name, f"{name} low", f"{name} high") for name in self.columns]
+        rows: list[Sequence[object]] = [heading, *self.rows]
         text = io.StringIO()
-        for row in (heading, *self.rows):
+        for row in rows:
             parts = [cell if isinstance(cell, tuple) else (cell, None, None) for cell in row]
             cells = [cell for part, three in zip(parts, wide, strict=True) for cell in part[: 3 if three else 1]]
             csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerow(map(_inert, cells))

@@ -98,7 +98,7 @@ def _differences(runs: list[Run]) -> list[dict[str, Any]]:
 
     def setup(run: Run) -> dict[str, Any]:
         # A number, not the hash, so that the first set of one task lines up with the first of another.
-        demo_set = demo_sets[run.env, run.num_demos].index(_demos(run)) + 1 if _demos(run) else None
+        demo_set = (demos := _demos(run)) and demo_sets[run.env, run.num_demos].index(demos) + 1
         used = {"env_steps": not run.offline and run.budget, "num_demos": run.num_demos, "demo set": demo_set}
         return run.env_spec | {key: value for key, value in used.items() if value}
 

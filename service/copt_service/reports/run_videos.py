@@ -1,6 +1,7 @@
 """A video for each run of an experiment, beside one of its demonstrations."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
 
@@ -23,11 +24,11 @@ def filming_order(runs: list[Run]) -> list[Run]:
     return [run for _, run in sorted(places, key=lambda pair: (pair[0], pair[1].env))]
 
 
-def film_run(camera: Camera, folder: Path, run: Run, *, suffix: str = ".gif", named_env: bool) -> Path:
-    """Write FOLDER/videos/NAME.gif. With `named_env`, the user named `run.env`, so it may import a module."""
+def film_run(camera: Camera, folder: Path, run: Run, *, suffix: str = ".gif", trusted: Collection[str]) -> Path:
+    """Write FOLDER/videos/NAME.gif. Only environment ids in `trusted` may import a module."""
     policy = Policy.load(folder / str(run.policy))
     spec = EnvSpec(**policy.info["env"])
-    if spec.imports_code and not (named_env and spec.id == run.env):
+    if spec.imports_code and spec.id not in trusted:
         raise InputError(f"Filming this policy would import {spec.id!r}. If you trust it, name it with --env.")
     name = re.sub(r"[^\w.=,+-]", "_", run.name or Path(str(run.policy)).name)
     path = folder / "videos" / f"{name}{suffix}"

@@ -45,6 +45,11 @@ class Run(BaseModel):
     metrics: dict[str, Series] = {}
 
     @property
+    def env_id(self) -> str:
+        """`env` itself, unless the experiment gave the environment a name."""
+        return str(self.env_spec.get("id", self.env))
+
+    @property
     def score(self) -> float | None:
         return score(self.mean_return, self.expert_return)
 

@@ -47,7 +47,7 @@ def align(curves: Sequence[ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
     points = [np.asarray(curve, float).T for curve in curves]
     grid = np.unique(np.concatenate([x for x, _ in points]))
     grid = grid[(grid >= max(x[0] for x, _ in points)) & (grid <= min(x[-1] for x, _ in points))]
-    if len(grid) > (most := max(60, *(len(x) for x, _ in points))):
+    if len(grid) > (most := np.clip(max(len(x) for x, _ in points), 60, 200)):
         grid = np.linspace(grid[0], grid[-1], most)
     return grid, np.array([np.interp(grid, x, y) for x, y in points])
 

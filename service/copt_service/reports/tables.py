@@ -94,9 +94,10 @@ def _verdict(correlation: float | None) -> str:
 
 def diagnostics_by_task(found: list[Agreement]) -> Table:
     rows: list[list[Cell]] = [[DISTANCES[a.diagnostic], a.task, a.runs, a.within_runs, a.between_runs] for a in found]
+    several = len({agreement.task for agreement in found}) > 1
     caption = "A correlation needs three evaluations, or three runs, whose returns are not all equal."
     columns = ["Diagnostic", "Task", "Runs", "Within a run", "Between runs"]
-    return Table("diagnostics-by-task", "The same for each task", caption, columns, rows)
+    return Table("diagnostics-by-task", "The same for each task", caption, columns, rows if several else [])
 
 
 def unfinished(groups: list[Group]) -> Table:

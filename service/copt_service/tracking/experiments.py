@@ -39,7 +39,8 @@ def _download(client: "MlflowClient", experiment: str, folder: Path) -> tuple[li
     )
     if len(parents) > MAX_PARENTS:
         raise InputError(f"{experiment!r} holds over {MAX_PARENTS} experiments. Report on some of their folders.")
-    files, missing = [], []
+    files: list[Path] = []
+    missing = []
     for parent in (run.info for run in parents):
         if any(file.path == "results.json" for file in client.list_artifacts(parent.run_id)):
             target = folder / str(len(files))

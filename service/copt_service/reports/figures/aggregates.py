@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from copt_service.reports.across import Comparison
+from copt_service.reports.across import MAX_RIVALS, Comparison
 from copt_service.reports.figures.layout import EXPERT, depth, inches, panels, wrap
 from copt_service.reports.figures.style import Styles
 from copt_service.reports.statistics import profile
@@ -43,7 +43,7 @@ def improvements(comparison: Comparison) -> Figure | None:
     """A matrix of the probability that the row's method beats the column's."""
     if not comparison.beats:
         return None
-    place = {variant: index for index, variant in enumerate(comparison.scores)}
+    place = {variant: index for index, variant in enumerate(list(comparison.scores)[:MAX_RIVALS])}
     matrix = np.full((len(place), len(place)), np.nan)
     for (a, b), estimate in comparison.beats.items():
         matrix[place[a], place[b]], matrix[place[b], place[a]] = estimate.value, 1 - estimate.value

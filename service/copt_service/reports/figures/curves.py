@@ -14,7 +14,7 @@ from copt_service.reports.sources import Run
 from copt_service.reports.statistics import align, mean_band
 
 CLOCKS = {"steps": "Environment steps", "minutes": "Wall time (minutes)"}
-_CUT_SHORT = UNFINISHED | {"linestyle": "-"}
+MAX_POINTS = 2000  # in one panel of a scatter plot
 Points = Callable[[Run], list[tuple[float, float]]]
 
 
@@ -29,6 +29,7 @@ def learning_curves(groups: list[Group], styles: Styles, clock: str) -> Figure |
     for ax, part in tasks:
         for level in {level for group in part for level in group.expert_returns}:
             ax.axhline(level, **EXPERT)
+        ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
     return figure
 
 
@@ -43,7 +44,7 @@ def diagnostic_curves(groups: list[Group], styles: Styles, name: str, y: str, be
         for group in part:
             if curves := [curve for run in group.complete if (curve := series(run, beside))]:
                 grid, values = align(curves)
-                ax.plot(grid, values.mean(0), **EXPERT | {"color": styles[group.variant].colour})
+                ax.plot(grid, values.mean(0), color=styles[group.variant].colour, ls=EXPERT["linestyle"], lw=1.1)
     return figure
 
 
@@ -58,8 +59,15 @@ def reward_against_return(groups: list[Group], styles: Styles) -> Figure | None:
     legend = [(variant.label, style.point) for variant, style in styles.items() if variant in drawn]
     figure, axes = panels(list(tasks), "True return", "Learned reward", legend=legend)
     for ax, part in zip(axes, tasks.values(), strict=True):
+        every = sum(len(pairs) for _, pairs in part) // MAX_POINTS + 1
         for group, pairs in part:
-            ax.plot(*np.transpose(pairs), **styles[group.variant].point, markersize=3, alpha=0.6, markeredgewidth=0.5)
+            ax.plot(
+                *np.transpose(pairs[::every]),
+                **styles[group.variant].point,
+                markersize=3,
+                alpha=0.6,
+                markeredgewidth=0.5,
+            )
     return figure
 
 
@@ -90,7 +98,7 @@ def _draw(ax: Axes, group: Group, style: Style, points: Points, marks: np.ndarra
     """The mean of a group's finished runs, with markers at the shares `marks` of its length, and its other runs."""
     for run in group.runs:
         if not run.complete and (curve := points(run)):
-            ax.plot(*np.transpose(curve), color=style.colour, linewidth=0.6, markevery=[-1], **_CUT_SHORT)
+            ax.plot(*np.transpose(curve), color=style.colour, markevery=[-1], **UNFINISHED)[0].set(ls="-", lw=0.6)
     if not (curves := [curve for run in group.complete if (curve := points(run))]):
         return
     if all(run.offline for run in group.complete):

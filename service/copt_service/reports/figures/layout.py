@@ -95,7 +95,7 @@ def panels(
     key_columns = max(1, min(len(keys), int((total_width - 0.2) / (inches(keys) + 0.55))))
     key_lines = math.ceil(len(keys) / key_columns)
     key_columns = math.ceil(len(keys) / max(key_lines, 1))
-    below = 0.22 + key_lines * (0.05 + depth(keys)) + 0.12 * bool(keys)
+    below = 0.22 + sum(sorted((0.05 + depth([key]) for key in keys), reverse=True)[:key_lines]) + 0.12 * bool(keys)
     total_height = lines * (above + height + 0.3) + below
 
     figure = Figure((total_width, total_height), dpi=DPI)

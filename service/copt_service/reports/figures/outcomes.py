@@ -43,8 +43,10 @@ def final_returns(groups: list[Group], looks: Styles) -> Figure:
             say(ax, "nothing evaluated")
         for level in {level for group in part for level in group.expert_returns}:
             ax.axvline(level, **EXPERT)
-        ax.margins(x=0.12)
-        ax.set_xlim(ax.get_xlim())  # an interval from two seeds can dwarf the data, so it may run off the panel
+        ax.margins(x=0.08)
+        # Fixed before the intervals are drawn, as one from two seeds can dwarf the data.
+        left, right = ax.get_xlim()
+        ax.set_xlim(min(left, 0), right + 0.04 * max(left, 0))
         for variant, (_, low, high) in estimates:
             if low is not None and high is not None:
                 ax.plot([low, high], [rows[variant]] * 2, color=looks[variant].colour)
@@ -125,6 +127,7 @@ def _setting_axis(ax: Axes, values: list[Any]) -> list[float]:
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(values) < 300 * min(values) else (1,), numticks=6))
         ax.xaxis.set_minor_locator(NullLocator())
         ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        ax.tick_params("x", labelsize=7.5)
     if len(set(values)) <= 4:
         ax.set_xticks(sorted(set(values)))
     ax.margins(x=0.08)
@@ -132,11 +135,16 @@ def _setting_axis(ax: Axes, values: list[Any]) -> list[float]:
 
 
 def _setting_points(ax: Axes, placed: list[tuple[float, Run]], style: Style) -> None:
-    points = by(lambda p: p[2], ((x, r.mean_return if r.score is None else r.score, r.complete) for x, r in placed))
-    for complete, part in points.items():
+    def heights(part: list[tuple[float, Run]]) -> np.ndarray:
+        return np.array([run.mean_return if run.score is None else run.score for _, run in part], float)
+
+    states = by(lambda pair: pair[1].complete, placed)
+    for complete, part in states.items():
         look = style.point | {"markersize": 3.5} if complete else UNFINISHED | {"color": style.colour}
-        ax.plot([x for x, _, _ in part], [y for _, y, _ in part], **look, alpha=0.5)
-    levels = sorted(by(lambda point: point[0], points.get(True, [])).items())
-    if 1 < len(levels) <= 12:
-        means = [np.mean([y for _, y, _ in level]) for _, level in levels]
-        ax.plot([x for x, _ in levels], means, **style.line, markersize=6, zorder=3)
+        ax.plot([x for x, _ in part], heights(part), **look, alpha=0.6 if complete else 0.3, zorder=2 + complete / 2)
+    finished = states.get(True, [])
+    levels = dict(sorted(by(lambda pair: pair[0], finished).items()))
+    # No mean may mix budgets or demonstrations within a task.
+    setups = {(x, run.env, run.budget, run.num_demos, run.demos_hash) for x, run in finished}
+    if 1 < len(levels) <= 12 and len(setups) == len({setup[:2] for setup in setups}):
+        ax.plot(list(levels), [heights(part).mean() for part in levels.values()], **style.line, markersize=6, zorder=3)

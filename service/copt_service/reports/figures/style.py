@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from matplotlib.colors import to_hex, to_rgb
-
 from copt_service.reports.groups import Variant, by
 
 # Okabe and Ito's colours, extended so that any two stay 15 apart in CIELAB under each of the three dichromacies.
@@ -28,7 +26,7 @@ METHODS = {
 # A user's own method never takes the colour of the four that it is most often compared with.
 OTHER_COLOURS = [colour for colour, _ in list(METHODS.values())[4:-1]] + ["#4433AA", "#AA5533", "#88CC99", "#885588"]
 MARKERS = "os^Dv<>Pphd*"
-SHADES = [(0, 0.0), (0, 0.45), (1, 0.45), (0, 0.75), (1, 0.22), (0, 0.22)]
+SHADES = [(0, 0.0), (0, 0.45), (255, 0.45), (0, 0.75), (255, 0.22), (0, 0.22)]
 DASHES = [(), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2), (3, 1, 1, 1, 1, 1)]
 
 
@@ -72,4 +70,4 @@ def styles(variants: Iterable[Variant]) -> Styles:
 def _shade(colour: str, place: int) -> str:
     """The colour itself, then in turn darker and lighter forms of it."""
     towards, share = SHADES[place % len(SHADES)]
-    return to_hex([part + share * (towards - part) for part in to_rgb(colour)]).upper()
+    return "#" + bytes(round(part + share * (towards - part)) for part in bytes.fromhex(colour[1:])).hex().upper()
