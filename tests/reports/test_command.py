@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -12,7 +13,7 @@ from PIL import Image
 from copt.errors import InputError
 from copt_service.bench.report import made_up_runs
 from copt_service.cli import main
-from copt_service.reports import sources
+from copt_service.reports import sources, write_report
 from copt_service.reports.contents import Chart, contents
 from copt_service.reports.figures.layout import theme
 from copt_service.reports.sources import Results, read_results
@@ -205,3 +206,10 @@ def test_sweep_draws_no_mean_over_different_budgets(run):
     runs = [run(budget=budget, settings={"lr": lr}) for lr in (1, 2) for budget in (1000, 2000)]
     (ax,) = figure(runs, "sweep").axes
     assert [line.get_linestyle() for line in ax.lines] == ["None"]
+
+
+def test_a_large_report_drawn_by_several_processes_is_the_same_page(run, folder, tmp_path):
+    source = folder([run(seed=seed, final=seed, expert_return=None, wall_curve=[]) for seed in range(50)])
+    subprocess.run([sys.executable, "-m", "copt_service", "report", source], check=True, capture_output=True)
+    alone = write_report([source], tmp_path / "report.html")
+    assert (source / "report" / "report.html").read_bytes() == alone.read_bytes()

@@ -1,6 +1,9 @@
-"""How long a report takes, on made-up results."""
+"""How long `copt report` takes from start to end, on made-up results."""
 
 import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -10,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from copt_service.reports import write_report
 from copt_service.results import score
 
 METHODS = ["copt-ail", "ail", "bc", "iq-learn", "ppil", "filter", "hype", "dac", "sqil", "copt-ail-paper", "csil"]
@@ -56,11 +58,8 @@ def measure(quick: bool) -> dict[str, Any]:
     for name, runs in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "results.json").write_text(json.dumps({"runs": runs}))
-            wall, cpu = time.perf_counter(), time.process_time()
-            write_report([Path(folder)], Path(folder, "report.html"))
-            figures[name] = {
-                "runs": len(runs),
-                "wall_s": time.perf_counter() - wall,
-                "cpu_s": time.process_time() - cpu,
-            }
+            wall, cpu = time.perf_counter(), sum(os.times()[:4])
+            subprocess.run([sys.executable, "-m", "copt_service", "report", folder], check=True, capture_output=True)
+            wall, cpu = time.perf_counter() - wall, sum(os.times()[:4]) - cpu
+            figures[name] = {"runs": len(runs), "wall_s": wall, "cpu_s": cpu}
     return figures

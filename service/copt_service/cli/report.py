@@ -1,6 +1,7 @@
 """`copt report` and `copt video`."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,9 @@ def _report(args: argparse.Namespace) -> int:
 
     from copt_service.reports.page import write_page
 
-    print(write_page(experiments, args.out or (args.sources[0] / "report" if alone else Path()) / "report.html", notes))
+    out = args.out or (args.sources[0] / "report" if alone else Path()) / "report.html"
+    large = sum(len(experiment.runs) for experiment in experiments) >= 50
+    print(write_page(experiments, out, notes, processes=min(4, os.cpu_count() or 1) if large else 1))
     return 0
 
 

@@ -2,6 +2,9 @@
 
 import base64
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,8 @@ from copt_service.reports.tables import tally
 SCREEN_DPI = 104
 
 
-def write_page(experiments: list[Results], out: Path, notes: Sequence[str] = ()) -> Path:
+def write_page(experiments: list[Results], out: Path, notes: Sequence[str] = (), processes: int = 1) -> Path:
+    """Several `processes` draw the figures side by side. They may be forked, so a caller with threads keeps to one."""
     runs = [run for experiment in experiments for run in experiment.runs]
     if not runs:
         raise InputError(" ".join(["There are no runs to report on.", *notes]))
@@ -30,8 +34,19 @@ def write_page(experiments: list[Results], out: Path, notes: Sequence[str] = ())
     except OSError as error:
         raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another place with --out.") from None
     cautions, sections = contents(experiments)
-    with theme():
-        blocks = {title: [b for item in items if (b := _write(item, folder))] for title, items in sections.items()}
+    charts = [item for items in sections.values() for item in items if isinstance(item, Chart)]
+    draw = partial(_write_chart, folder=folder)
+    with ProcessPoolExecutor(processes) if processes > 1 else nullcontext() as pool:
+        drawn = dict(
+            zip((chart.name for chart in charts), pool.map(draw, charts) if pool else map(draw, charts), strict=True)
+        )
+
+    def block(item: Chart | Table | str) -> dict[str, Any] | None:
+        if isinstance(item, Chart):
+            return (image := drawn[item.name]) and {"chart": item, **image}
+        return _write_table(item, folder) if isinstance(item, Table) else {"text": item}
+
+    blocks = {title: list(filter(None, map(block, items))) for title, items in sections.items()}
     template = jinja2.Template(
         resources.files(__package__).joinpath("page.html").read_text("utf-8"), autoescape=True, trim_blocks=True
     )
@@ -47,23 +62,24 @@ def write_page(experiments: list[Results], out: Path, notes: Sequence[str] = ())
     return out
 
 
-def _write(item: Chart | Table | str, folder: Path) -> dict[str, Any] | None:
-    """Write an item's files and return what the page shows of it. An empty one removes an earlier report's files."""
-    if isinstance(item, str):
-        return {"text": item}
-    path = folder / item.name
-    if isinstance(item, Table):
-        for suffix, form in {".csv": item.csv, ".md": item.markdown, ".tex": item.latex}.items():
-            path.with_suffix(suffix).unlink(missing_ok=True)
-            if item.rows:
-                path.with_suffix(suffix).write_text(form(), "utf-8")
-        return {"table": item} if item.rows else None
-    png, pdf = path.with_suffix(".png"), path.with_suffix(".pdf")
-    if (figure := item.draw()) is None:
-        png.unlink(missing_ok=True)
-        pdf.unlink(missing_ok=True)
-        return None
-    figure.savefig(png, dpi=DPI, pil_kwargs={"compress_level": 3})
-    figure.savefig(pdf, metadata={"CreationDate": None})
-    width = round(figure.get_figwidth() * SCREEN_DPI)
-    return {"chart": item, "png": base64.b64encode(png.read_bytes()).decode(), "width": width}
+def _write_table(table: Table, folder: Path) -> dict[str, Any] | None:
+    """An empty table removes the files that an earlier report left under its name."""
+    for suffix, form in {"csv": table.csv, "md": table.markdown, "tex": table.latex}.items():
+        path = folder / f"{table.name}.{suffix}"
+        path.unlink(missing_ok=True)
+        if table.rows:
+            path.write_text(form(), "utf-8")
+    return {"table": table} if table.rows else None
+
+
+def _write_chart(chart: Chart, folder: Path) -> dict[str, Any] | None:
+    """The page's copy of the figure, if there is one."""
+    png, pdf = folder / f"{chart.name}.png", folder / f"{chart.name}.pdf"
+    png.unlink(missing_ok=True)
+    pdf.unlink(missing_ok=True)
+    with theme():
+        if (figure := chart.draw()) is None:
+            return None
+        figure.savefig(png, dpi=DPI, pil_kwargs={"compress_level": 3})
+        figure.savefig(pdf, metadata={"CreationDate": None})
+    return {"png": base64.b64encode(png.read_bytes()).decode(), "width": round(figure.get_figwidth() * SCREEN_DPI)}
