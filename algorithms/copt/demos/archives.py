@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
 from copt.demos.unpickle import unpickle
 
@@ -30,12 +30,12 @@ def read_npy(stream: IO[bytes]) -> Any:
     return {name: array[name] for name in dtype.names} if dtype.names else array
 
 
-class Npz(Mapping[str, Any]):
+class Npz(LazyMapping):
     """The arrays of an npz file. Each is read when asked for, and not kept."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
-        self._members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
+        self._entries = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
 
     @cached_property
     def branches(self) -> set[str]:
@@ -45,21 +45,12 @@ class Npz(Mapping[str, Any]):
         }
 
     def _holds_objects(self, name: str) -> bool:
-        with self._archive.open(self._members[name]) as stream:
+        with self._archive.open(self._entries[name]) as stream:
             return b"'|O'" in stream.read(64)
 
     def __getitem__(self, name: str) -> Any:
-        with self._archive.open(self._members[name]) as stream:
+        with self._archive.open(self._entries[name]) as stream:
             return read_npy(stream)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._members
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._members)
-
-    def __len__(self) -> int:
-        return len(self._members)
 
 
 def read_torch(archive: zipfile.ZipFile, pickle_name: str) -> Any:

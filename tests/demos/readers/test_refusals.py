@@ -166,6 +166,13 @@ def test_truncated_files(fixtures, read_pickled, name):
             read_pickled(content[: int(share * len(content))])
 
 
+def test_arrow_offsets_are_not_trusted(fixtures, read_pickled):
+    content = (fixtures / "imitation/data-00000-of-00001.arrow").read_bytes()
+    sound, wild = (np.array([0, 4, 6, end], "<i4").tobytes() for end in (12, 2**30))
+    with pytest.raises(InputError, match="damaged"):
+        read_pickled(content.replace(sound, wild))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -1,18 +1,19 @@
 """Parquet and Arrow files as mappings of columns. Each is converted when asked for, a batch at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
 
 _BATCH_VALUES = 2**17
 
 
-class Table(Mapping[str, Any]):
+class Table(LazyMapping):
     """A struct's members are columns of their own, named 'struct/member'."""
 
     branches = ()
@@ -21,7 +22,7 @@ class Table(Mapping[str, Any]):
         self.decoders: dict[str, Callable[[list], np.ndarray]] = {}
         """For columns whose cells a format has encoded."""
         self._schema = schema
-        self._paths = {"/".join(path): path for field in schema for path in _leaves(field)}
+        self._entries = {"/".join(path): path for field in schema for path in _leaves(field)}
 
     def _batches(self, name: str) -> Iterator[pa.Array]:
         raise NotImplementedError
@@ -30,7 +31,7 @@ class Table(Mapping[str, Any]):
         return str(self._schema.field(name).type) in ("string", "large_string", "binary", "large_binary")
 
     def arrays(self, name: str) -> Iterator[pa.Array]:
-        top, *members = self._paths[name]
+        top, *members = self._entries[name]
         for array in self._batches(top):
             for member in members:
                 array = array.field(member)
@@ -44,15 +45,6 @@ class Table(Mapping[str, Any]):
         if all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
             return np.concatenate(pieces) if pieces else np.empty(0)
         return [row for piece in pieces for row in piece]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._paths
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
 
 
 class Parquet(Table):
@@ -87,8 +79,8 @@ class Ipc(Table):
         reader = self._open(self._stream, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
         is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+            batch.validate(full=True)  # first: even `nbytes` follows offsets, and they come from the file
             spend(max(batch.nbytes, batch.num_rows))
-            batch.validate(full=True)  # the offsets come from the file
             yield batch
 
     def _batches(self, name: str) -> Iterator[pa.Array]:

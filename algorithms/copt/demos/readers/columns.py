@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from copt.demos.lazy import LazyMapping
 from copt.demos.limits import MAX_WIDTH, check_depth
 from copt.errors import InputError
 
 
-class Columns(Mapping[str, Any]):
+class Columns(LazyMapping):
     """The leaves of dicts and lists of dicts, by their path ('obs/velocity'), each fetched when asked for.
 
     A list on the way becomes an axis of the column, so a list of episode dicts reads like a dict of lists of episodes.
@@ -19,22 +20,13 @@ class Columns(Mapping[str, Any]):
 
     def __init__(self, tree: Any) -> None:
         self._tree = tree
-        self._paths = {"/".join(map(str, path)): path for path in _paths(tree, ())}
+        self._entries = {"/".join(map(str, path)): path for path in _paths(tree, ())}
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return _pluck(self._tree, self._paths[name])
+            return _pluck(self._tree, self._entries[name])
         except KeyError:
             raise InputError(f"Some episodes or steps have no {name!r}.") from None
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._paths
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
 
 
 def overlay(*layers: Any) -> Mapping[str, Any]:

@@ -1,6 +1,5 @@
 """HDF5 files as nested mappings, through h5py's low-level calls, which are much faster on many small datasets."""
 
-from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5s, h5t
 
+from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
 from copt.demos.readers.columns import check_width, natural_order
 from copt.errors import InputError
@@ -16,7 +16,7 @@ _GROUP_BYTES = 2**16  # charged for each group listed, since hard links can make
 _memory_type = lru_cache(h5t.py_create)
 
 
-class Group(Mapping[str, Any]):
+class Group(LazyMapping):
     """Members in alphabetical order, which is also the order of a Gymnasium Dict. Links are never followed."""
 
     def __init__(self, file: h5g.GroupID, path: bytes = b"/") -> None:
@@ -37,7 +37,7 @@ class Group(Mapping[str, Any]):
             return Group(self._file, path + b"/")
 
     @cached_property
-    def _names(self) -> dict[str, None]:
+    def _entries(self) -> dict[str, None]:  # type: ignore[override]
         spend(_GROUP_BYTES)
         names: list[bytes] = []
         self._file.links.iterate(names.append, obj_name=self._path)
@@ -50,15 +50,6 @@ class Group(Mapping[str, Any]):
         paths = {name: self._path + name.encode() for name in self}
         hard = (name for name in self if self._file.links.get_info(paths[name]).type == h5l.TYPE_HARD)
         return {name for name in hard if h5o.get_info(self._file, paths[name]).type == h5o.TYPE_GROUP}
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def _read(dataset: h5d.DatasetID, name: str) -> np.ndarray:
