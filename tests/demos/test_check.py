@@ -145,6 +145,13 @@ def test_another_task_of_the_same_body_gets_a_notice():
     assert report.ok and "another task" in report.notices[0]
 
 
+def test_clipped_velocities_do_not_spoil_replay():
+    spec = EnvSpec("Walker2d-v5")
+    demos = changed(noise(spec, 6, episodes=10), state=None)
+    assert (np.abs(demos.episodes.obs) == 10).any(1).mean() > 0.5
+    assert check_demos(demos, spec).replay_error < 1e-3
+
+
 def test_a_log_rounded_to_three_decimals_passes():
     demos = record_demos(rocking, CAR, 3)
     assert kinds(changed(demos, obs=demos.episodes.obs.round(3), state=None), CAR) == []
@@ -199,6 +206,12 @@ def test_the_simulator_supplies_a_termination_s_missing_observation():
     np.testing.assert_allclose(fitted.episodes.obs, whole.episodes.obs, atol=1e-6)
     assert fitted.transitions().terminated.sum() == 3 and "the simulator supplied it" in notices[0]
     assert settle_endings(logged, CAR).num_transitions == logged.num_transitions
+
+
+def test_discrete_observations_become_one_hot():
+    walked = record_demos(lambda obs: np.full(len(obs), 2), EnvSpec("FrozenLake-v1"), 3)
+    numbered = changed(walked, obs=walked.episodes.obs.argmax(1))
+    np.testing.assert_array_equal(fit_demos(numbered, EnvSpec("FrozenLake-v1"))[0].episodes.obs, walked.episodes.obs)
 
 
 class Drift(gymnasium.Env):

@@ -18,9 +18,9 @@ from dm_control.utils import rewards  # noqa: E402
 from copt.envs.control import TASKS  # noqa: E402
 from copt.envs.control_shortcuts import SIGMOIDS, tolerance  # noqa: E402
 
-# Stock quadruped-escape cannot reset without OpenGL, and the dog takes seconds to load.
+# Stock quadruped-escape cannot reset without OpenGL, and the dog is slow to load.
 COMPARED = [
-    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("dog") else [])
+    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("dog") and name != "dog-fetch" else [])
     for name in TASKS
     if name != "quadruped-escape"
 ]
@@ -99,7 +99,7 @@ def test_random_terrain_needs_no_renderer_and_has_no_settable_state():
 def test_building_a_task_is_silent_and_loads_neither_torch_nor_opengl(monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
     script = (
-        "import os, sys; from copt.envs import make_env; make_env('dm_control/walker-run').reset();"
+        "import os, sys; from copt.envs import make_env; make_env('dm_control/cheetah-run').reset();"
         "print({'torch', 'OpenGL', 'glfw'} & set(sys.modules), os.environ.get('MUJOCO_GL'))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -14,9 +15,10 @@ from copt.demos.diagnose import Diagnosis, alphabetical_order, denormalize
 from copt.demos.endings import judge_by_length, judge_by_replay, with_endings
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.readers import read_demos
-from copt.demos.replay import Replay, quietly
+from copt.demos.replay import Replay
 from copt.envs import EnvSpec, make_env
 from copt.envs.flat import FlatEnv
+from copt.envs.quiet import quietly
 from copt.errors import InputError, unknown
 
 TOLERABLE = ("non_finite", "action_bounds", "dynamics")
@@ -110,13 +112,13 @@ class _Check:
     def _notice(self, message: str) -> None:
         self.report.notices.append(message)
 
-    def _change(self, **arrays: np.ndarray | None) -> None:
+    def _change(self, **arrays: Any) -> None:
         self.report.demos = replace(self.report.demos, episodes=replace(self.report.demos.episodes, **arrays))
 
     def _shapes(self) -> None:
         demos, spaces, own_space = self.report.demos, self.env.spaces, self.env.env.observation_space
         if isinstance(own_space, Discrete) and demos.obs_dim == 1:
-            one_hot = demos.episodes.obs == own_space.start + np.arange(own_space.n)
+            one_hot = demos.episodes.obs == int(own_space.start) + np.arange(spaces.obs_dim)
             if one_hot.any(1).all():
                 self._change(obs=one_hot)
         if self.report.demos.obs_dim != spaces.obs_dim:
@@ -182,12 +184,12 @@ class _Check:
         action = action.astype(np.float32, copy=False).reshape(len(action), -1)
         if self.options.action_units == "normalized":
             action = denormalize(action, spaces)
-        clipped = action.clip(np.float32(spaces.low), np.float32(spaces.high))
+        clipped = action.clip(*np.array([spaces.low, spaces.high], np.float32))
         self._change(action=clipped)
         self.outside = float(np.mean(np.abs(action - clipped) > 1e-6 * np.subtract(spaces.high, spaces.low)))
         self.outside_text = (
-            f"{self.outside:.1%} of action values, which run from {action.min():.4g} to {action.max():.4g}, lie outside "
-            f"the environment's bounds of {min(spaces.low):.4g} to {max(spaces.high):.4g}"
+            f"{self.outside:.1%} of action values, which run from {action.min():.4g} to {action.max():.4g}, lie "
+            f"outside the environment's bounds of {min(spaces.low):.4g} to {max(spaces.high):.4g}"
         )
 
     def _replay(self) -> None:
@@ -228,8 +230,8 @@ class _Check:
             "dynamics",
             f"Stepping {self.spec.id} from the recorded states misses the next observation by "
             f"{diagnosis.stated_error:.0%} of a step (median of {diagnosis.rows}). No column order, action offset or "
-            "action repeat explains it, so the data has other physics, or noise. Name the environment and `env.kwargs` "
-            f"(--env-kwargs) that recorded it, or learn from it all the same with {_option('tolerate', 'dynamics')}.",
+            "action repeat explains it, so the data has other physics, noise or missing rows. Name the environment "
+            f"and `env.kwargs` (--env-kwargs) that recorded it, or go on with {_option('tolerate', 'dynamics')}.",
         )
 
     def _misreadings(self, diagnosis: Diagnosis) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ from itertools import permutations
 import numpy as np
 
 from copt.demos.dataset import spans
-from copt.demos.replay import TOLERANCE, Replay, relative_error, step_scale
+from copt.demos.replay import TOLERANCE, Replay, looks_clipped, relative_error, step_scale
 from copt.spaces import Spaces
 
 CANDIDATE_ROWS = 20_000
@@ -90,14 +90,15 @@ class Diagnosis:
         self._steps = spans(episodes.step_edges[:-1], counts)[chosen]
         self._obs, self._next_obs = episodes.obs[self._rows], episodes.obs[self._rows + 1]
         self._scale = step_scale(self._obs, self._next_obs)
+        self._trust = np.where(looks_clipped(self._obs), 1e-3, 1)
         # Logs are often rounded to a few decimals, which shows as the smallest gap between a column's values.
         gaps = np.diff(np.sort(self._obs, axis=0), axis=0)
         self._slack = 1.5 * np.min(gaps, axis=0, where=gaps > 0, initial=np.inf)
         self._slack[self._slack > 0.02] = 0
 
     def _draw(self, weights: np.ndarray, count: int) -> np.ndarray:
-        count = min(count, np.count_nonzero(weights))
-        return self._rng.choice(len(weights), count, replace=False, p=weights / weights.sum(dtype=np.float64))
+        weights, count = weights * self._trust, min(count, int(np.count_nonzero(weights)))
+        return self._rng.choice(len(weights), count, replace=False, p=weights / weights.sum())
 
     def _actions(self, reading: Reading, sample: np.ndarray | slice) -> np.ndarray:
         steps, edges = self._steps[sample], self._episodes.step_edges

@@ -1,9 +1,6 @@
 """Steps the simulator from recorded rows, and measures how far it lands from the recorded outcome."""
 
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +11,7 @@ from copt.envs import EnvSpec, make_env
 from copt.envs.inverse import StateFinder, state_finders
 from copt.envs.states import can_set_state, get_state, set_state
 
+TRIALS = 12
 TOLERANCE = 0.02
 """A step replays if the simulator misses by less than this share of the step's own size."""
 
@@ -74,7 +72,8 @@ class Replay:
             return "the environment's state cannot be set (give it get_state() and set_state(state) methods)"
         obs, states, actions, next_obs = self._own_steps()
         self.env.reset(seed=0)
-        scale, trials = step_scale(obs, next_obs), range(1, len(obs), 4)
+        scale, shuffled = step_scale(obs, next_obs), np.random.default_rng(0).permutation(len(obs))
+        trials = sorted(shuffled, key=looks_clipped(obs).__getitem__)[:TRIALS]
 
         def replays(starts: list[np.ndarray]) -> bool:
             landed = [self._step_from(start, actions[i], 1).obs[0] for start, i in zip(starts, trials, strict=True)]
@@ -95,9 +94,13 @@ class Replay:
     def _own_steps(self) -> tuple[np.ndarray, ...]:
         """Observations, states, actions and next observations of four short episodes, with the recorded actions."""
         rng, steps = np.random.default_rng(0), []
-        for seed in range(1, 5):
+        spaces = self.env.spaces
+        middle = np.add(spaces.low, spaces.high) / 2
+        # Out of order, actions can be violent enough to clip every observation, so some episodes soften them.
+        for seed, strength in enumerate((1, 0.5, 0.2, 0.1), start=1):
             obs, _ = self.env.reset(seed=seed)
-            for action in self.episodes.action[rng.integers(len(self.episodes.action), size=12)]:
+            drawn = self.episodes.action[rng.integers(len(self.episodes.action), size=12)]
+            for action in drawn if spaces.discrete else middle + strength * (drawn - middle):
                 state = get_state(self.env)
                 next_obs, _, terminated, truncated, _ = self.env.step(action)
                 steps.append((obs, state, action, next_obs))
@@ -113,6 +116,14 @@ def step_scale(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
     return np.maximum(moves, 1e-4 * np.abs(obs).mean(0) + 1e-6)
 
 
+def looks_clipped(obs: np.ndarray) -> np.ndarray:
+    """[N] bool: rows that share a continuous column's extreme value. They may hide a larger one, so replay badly."""
+    size = np.abs(obs)
+    at_extreme = size == size.max(0)
+    distinct = np.count_nonzero(np.diff(np.sort(size, axis=0), axis=0), axis=0)
+    return at_extreme[:, (at_extreme.sum(0) > 1) & (distinct > 10)].any(1)
+
+
 def relative_error(
     landed: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, scale: np.ndarray, slack: np.ndarray | float = 0.0
 ) -> np.ndarray:
@@ -120,18 +131,3 @@ def relative_error(
     miss = np.mean(np.maximum(np.abs(landed - next_obs) - slack, 0) / scale, axis=-1)
     size = np.mean(np.abs(next_obs - obs) / scale, axis=-1)
     return np.nan_to_num(miss / (size + 0.05), nan=1e9, posinf=1e9)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Silence what simulators say about impossible states. MuJoCo would also write a log into the current folder."""
-    mujoco = sys.modules.get("mujoco")
-    if mujoco:
-        handler = mujoco.get_mju_user_warning()
-        mujoco.set_mju_user_warning(lambda message: None)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        if mujoco:
-            mujoco.set_mju_user_warning(handler)

@@ -12,6 +12,7 @@ from dm_control.rl.control import PhysicsError
 from gymnasium.spaces import Box, Dict
 
 from copt.envs.control_shortcuts import cached_physics, domain_module, overriding
+from copt.envs.quiet import quietly
 from copt.errors import unknown
 
 TASKS = [f"{domain}-{task}" for domain, task in suite.ALL_TASKS]
@@ -32,7 +33,8 @@ class ControlEnv(gymnasium.Env):
             raise unknown("dm_control task", name, TASKS)
         domain, task = name.split("-")
         # The lqr tasks draw their model from this seed, and every copy must be the same task.
-        stock = domain_module(domain).SUITE[task](**{"random": 0, **kwargs})
+        with quietly():  # some of the suite's models use deprecated attributes
+            stock = domain_module(domain).SUITE[task](**{"random": 0, **kwargs})
         self.name, self.physics, self.task = name, stock.physics, stock.task
         self.limit = None if math.isinf(stock._step_limit) else math.ceil(stock._step_limit)
         self.render_mode = render_mode

@@ -63,10 +63,12 @@ def overriding(original: Any, **attributes: Any) -> Any:
 def cached_physics(physics: Any) -> Any:
     """A view of `physics` for reading, which looks each array and each name up once."""
     data = physics.data
+    arrays = {name: getattr(data, name) for name in ("qpos", "qvel", "act", "ctrl")}
     return overriding(
         physics,
         model=physics.model,
-        data=overriding(data, qpos=data.qpos, qvel=data.qvel, act=data.act, ctrl=data.ctrl),
+        # MjData's metaclass would replace the two properties that the class defines itself.
+        data=overriding(data, **arrays, model=data.model, contact=type(data).contact),
         named=SimpleNamespace(model=_CachedFields(physics.named.model), data=_CachedFields(physics.named.data)),
     )
 

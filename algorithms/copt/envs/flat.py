@@ -112,7 +112,7 @@ def _flattener(space: Space) -> Callable[[Any], np.ndarray]:
 def _parts_flattener(parts: dict[str, Space]) -> Callable[[Any], np.ndarray]:
     if all(isinstance(part, Box) for part in parts.values()):
         return lambda obs: np.concatenate([obs[key] for key in parts], axis=None, dtype=np.float32)
-    return lambda obs: np.concatenate([flatten(part, obs[key]) for key, part in parts.items()], dtype=np.float32)
+    return lambda obs: np.concatenate([_flattener(part)(obs[key]) for key, part in parts.items()])
 
 
 def _flat_actions(space: Space, name: str) -> tuple[Box | Discrete, Callable[[Any], Any]]:

@@ -33,7 +33,7 @@ def _copying(obs: np.ndarray, states: np.ndarray) -> StateFinder:
     def column_of(values: np.ndarray) -> np.ndarray:
         agreement = np.isclose(values[:, :, None], obs[:, None, :], rtol=1e-5, atol=1e-7).mean(0)
         # Not every example need agree: some environments clip the velocities that they report.
-        return np.where(agreement.max(1) > 0.7, agreement.argmax(1), -1)
+        return np.where(agreement.max(1) > 0.3, agreement.argmax(1), -1)
 
     direct, cos, sin = column_of(states), column_of(np.cos(states)), column_of(np.sin(states))
 
