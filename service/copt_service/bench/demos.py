@@ -38,7 +38,7 @@ class Data(NamedTuple):
     def flat(self, *names: str) -> dict[str, np.ndarray]:
         """Observation, action, reward, last-step flag, episode and step, a row a step, under as many names as given."""
         episode, step = np.indices(self.reward.shape)
-        columns = (self.obs[:, :-1], self.action, self.reward, step == step.max(), episode, step)
+        columns: tuple[Any, ...] = (self.obs[:, :-1], self.action, self.reward, step == step.max(), episode, step)
         return {name: column.reshape(-1, *column.shape[2:]) for name, column in zip(names, columns, strict=False)}
 
     def episodes(self) -> Iterable[tuple[np.ndarray, ...]]:
