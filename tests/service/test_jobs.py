@@ -41,7 +41,7 @@ def service(machines):
 def job(machines, service, slider):
     """Two seeds on two runners, submitted and fetched through the command line."""
     file = slider(seeds=[0, 1], stack=True, resources={"runners": 2, "cpus": 1, "cpus_per_runner": 1})
-    sent = machines.copt("submit", file, f"name={json.dumps(NAME)}", "--address", service.address)
+    sent = machines.copt("submit", file, f"name={NAME}", "--address", service.address)
     assert sent.returncode == 0, sent.stderr
     shutil.rmtree(file.parent)  # the cluster shares no disk with its client
     job_id, out = sent.stdout.strip(), machines.folder / "fetched"

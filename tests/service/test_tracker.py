@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -80,7 +81,7 @@ def test_after_a_kill_the_same_run_goes_on_with_no_step_repeated_or_missing(mlfl
         time.sleep(0.05)
     journal = Journal(tmp_path)
     with journal.events.open("a") as file:
-        file.write('{"kind": "metr')
+        file.write('\0\0\n{"kind": "metr')
     progress = journal.progress()
     progress.offset, progress.run_ids = 0, {}  # as if MLflow's replies had been lost
     journal.save(progress)
@@ -118,6 +119,27 @@ def test_a_deleted_experiment_does_not_swallow_new_runs(mlflow_store, tmp_path):
     tracker.start("a", "a")
     assert tracker.close()
     assert runs_of(mlflow_store, "deleted (2)").keys() == {"a"}
+
+
+@pytest.mark.slow
+def test_a_policy_is_logged_once_and_a_later_one_takes_its_place(mlflow_store, tmp_path, monkeypatch):
+    import mlflow
+
+    from copt.local import train
+
+    policies = train("CartPole-v1", method="expert", seeds=[0, 1], env_steps=0)
+    tracker = Tracker(tmp_path, "models", mlflow_store.tracking_uri)
+    tracker.start("a", "a")
+    for seed in (0, 0, 1):
+        policies.policy(seed).save(tmp_path / str(seed))
+        tracker.model("a", tmp_path / str(seed))
+    assert tracker.close()
+
+    assert len(mlflow_store.get_run(tracker.run_id("a")).outputs.model_outputs) == 2
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_store.tracking_uri)
+    obs = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+    first, last = (policies.policy(seed).act(obs).tolist() for seed in (0, 1))
+    assert mlflow.pyfunc.load_model(f"runs:/{tracker.run_id('a')}/policy").predict(obs).tolist() == last != first
 
 
 def test_a_full_disk_only_delays_events(tmp_path):

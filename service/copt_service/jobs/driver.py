@@ -19,6 +19,8 @@ from copt_service.tracking.files import Files, Unreachable
 from copt_service.tracking.redaction import redact
 
 PATIENCE_S = 3600  # nobody is waiting at a terminal, so an outage of MLflow is sat out
+PATIENCE_AFTER_STOP_S = 60
+STOPPED = 130
 
 
 def main() -> int:
@@ -28,7 +30,7 @@ def main() -> int:
     request = Request.read(Path.cwd())
     folder = Path(os.environ.get("COPT_JOBS_DIR") or cache_dir("jobs")) / request.id
     shutil.copytree(Path.cwd(), folder / "inputs", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
-    mirror = Mirror(folder, request.id)
+    mirror, status = Mirror(folder, request.id), 1
     try:
         status = _run(request, folder)
     except (InputError, ModuleNotFoundError) as error:
@@ -36,12 +38,10 @@ def main() -> int:
         print(f"copt: {redact(str(error))}{fix}")
         status = 2
     except KeyboardInterrupt:
-        status = 130
+        status = STOPPED
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a stop that comes now must not lose the results
-        if (folder / "out" / "tracking").exists():
-            Tracker(folder / "out", request.experiment["name"]).close(PATIENCE_S)
-        sent = mirror.close(PATIENCE_S)
+        sent = mirror.close(PATIENCE_AFTER_STOP_S if status == STOPPED else PATIENCE_S)
     if not sent:
         print(f"The results are only in {folder} on the head. `copt jobs resume {request.id}` sends them to MLflow.")
         return status or 1
@@ -55,7 +55,7 @@ def _run(request: Request, folder: Path) -> int:
     from copt_service.results import exit_status
     from copt_service.tuning import resume_experiment, run_experiment
 
-    out = folder / "out"
+    out, overrides = folder / "out", request.resume or []
     settings = request.experiment | {"code": None}  # Ray has put the user's modules on every node's path
     tasks = overridden(settings, []).each_task()
     with connect():
@@ -63,15 +63,22 @@ def _run(request: Request, folder: Path) -> int:
         if request.resume is not None and not (out / "settings.json").exists():
             _download(request.id, "out", out)  # this head is not the one that the job ran on
         if (out / "settings.json").exists():
-            return exit_status(resume_experiment(out, request.resume or []))
-        shutil.rmtree(out, ignore_errors=True)  # the remains of a start that failed
-        with TemporaryDirectory(dir=folder) as scratch:
-            for task in tasks:
-                if digest := request.demos.get(task.name):
+            results = resume_experiment(out, overrides)
+        else:
+            shutil.rmtree(out, ignore_errors=True)  # the remains of a start that failed
+            with TemporaryDirectory(dir=folder) as scratch:
+                for task in (task for task in tasks if task.name in request.demos):
                     # The other read options have been applied, and a repair must not be made twice.
-                    demos = {"path": str(_demos(digest, Path(scratch))), "tolerate": task.demos.read_options().tolerate}
-                    settings["tasks"].setdefault(task.name, {})["demos"] = demos
-            return exit_status(run_experiment(overridden(settings, request.resume or []), out))
+                    settings["tasks"].setdefault(task.name, {})["demos"] = {
+                        "path": str(_demos(request.demos[task.name], Path(scratch))),
+                        "tolerate": task.demos.read_options().tolerate,
+                    }
+                results = run_experiment(overridden(settings, overrides), out)
+        status = exit_status(results)
+        caught_up = status != STOPPED and Tracker(out, results["name"]).close(PATIENCE_S)
+        if caught_up and status == 0 and not all(run["mlflow_run_id"] for run in results["runs"]):
+            resume_experiment(out)  # trains nothing, and writes the ids that MLflow has given since
+    return status
 
 
 def _demos(digest: str, scratch: Path) -> Path:

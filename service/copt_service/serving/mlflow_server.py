@@ -12,6 +12,8 @@ from copt_service.serving.process import Server
 from copt_service.tracking.store import mlflow_environment, open_client, sqlite_file
 
 _SHORTEST_PASSWORD = 12  # MLflow's rule
+# The first would start a dozen more processes, and the second relays requests to outside services.
+_NO_LLM_FEATURES = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_ENABLE_AI_GATEWAY": "false"}
 
 
 def mlflow_server(store: str, artifacts: str | None, host: str, port: int, scratch: Path) -> Server:
@@ -24,7 +26,7 @@ def mlflow_server(store: str, artifacts: str | None, host: str, port: int, scrat
     elif artifacts and "://" not in artifacts:
         artifacts = os.path.abspath(artifacts)
     # The store goes by the environment, since its address may hold a password and a command line is public.
-    env = mlflow_environment() | {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    env = _NO_LLM_FEATURES | mlflow_environment() | {"MLFLOW_BACKEND_STORE_URI": store}
     arguments = ["mlflow", "server", f"--host={host}", f"--port={port}", f"--artifacts-destination={artifacts}"]
     arguments.append(f"--workers={env.get('MLFLOW_WORKERS', 1)}")
     if env.get("MLFLOW_TRACKING_PASSWORD") or not is_loopback(host):

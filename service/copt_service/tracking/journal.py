@@ -60,14 +60,18 @@ class Journal:
             return json.loads(file.readline())
 
     def read(self, offset: int) -> Iterator[tuple[Event, int]]:
-        """The complete events from byte `offset` on, each with the offset after it."""
+        """The complete events from byte `offset` on, each with the offset after it. A damaged one is empty."""
         with self.events.open("rb") as file:
             file.seek(offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     return
                 offset += len(line)
-                yield json.loads(line), offset
+                try:
+                    event = json.loads(line)
+                except ValueError:  # a power cut can leave anything in a file
+                    event = {}
+                yield event, offset
 
     def progress(self) -> Progress:
         try:

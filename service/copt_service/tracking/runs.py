@@ -54,7 +54,8 @@ class Runs:
         try:
             getattr(self, f"_{event['kind']}")(event)
         except MlflowException as error:
-            if error.error_code in ("INVALID_PARAMETER_VALUE", "INVALID_STATE"):
+            before_mlflow_3 = event["kind"] == "model" and error.error_code == "ENDPOINT_NOT_FOUND"
+            if before_mlflow_3 or error.error_code in ("INVALID_PARAMETER_VALUE", "INVALID_STATE"):
                 raise Rejected(error.message) from error
             raise
 

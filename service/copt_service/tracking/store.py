@@ -65,7 +65,7 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
     return client.create_experiment(
         name_to_try,
         artifact_location=_artifacts_beside(database) if database else None,
-        tags={"mlflow.experimentKind": "custom_model_development"},  # the UI opens on runs, not on LLM traces
+        tags={"mlflow.experimentKind": "custom_model_development"},  # training runs, not LLM traces
     )
 
 
