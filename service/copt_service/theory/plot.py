@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from copt_service.reports.figures.layout import panels, say, theme
 from copt_service.reports.figures.style import METHODS
 from copt_service.reports.groups import by
 from copt_service.theory.curves import Curve, label
+
+# isort: split
+# Only now, because importing the reports' figures keeps Matplotlib's files out of the user's home.
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
 # Each tabular algorithm looks like its deep counterpart does in the reports.
 COUNTERPARTS = {

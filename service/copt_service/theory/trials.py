@@ -63,7 +63,9 @@ class _Record(tune.Callback):
         self._end(index, "finished")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._end(trial.config["point"], "failed", str(trial.get_error()))
+        # Not trial.get_error(), which looks in Tune's storage, where the file arrives only later.
+        cause = Path(trial.error_file).read_text().strip().splitlines()[-1]
+        self._end(trial.config["point"], "failed", cause)
 
     def finish(self) -> None:
         for index, point in enumerate(self.points):
