@@ -57,7 +57,7 @@ def add_evaluation(run: Run, evaluation: dict[str, Any]) -> None:
 
 
 def is_over(run: Run) -> bool:
-    """Whether resuming leaves this run alone. A run that diverged would only diverge again; other failures get a try."""
+    """Whether resuming leaves this run alone. One that diverged would do so again; other failures get a try."""
     return run["status"] in ("finished", "pruned") or (run["error"] or "").startswith("diverged")
 
 

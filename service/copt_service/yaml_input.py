@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
-    """Plain data with decimal numbers. Stock PyYAML reads 5e4 as text, 010 as 8, 1:30 as 90 and 2025-01-02 as a date."""
+    """Plain data with decimal numbers. Stock PyYAML reads 5e4 as text, 010 as 8, 1:30 as 90, and dates."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [rule for rule in rules if rule[0].removeprefix(_TAG) in ("bool", "null", "merge")]
@@ -238,8 +238,8 @@ class Section(BaseModel):
         data = respelt(data)
         for key in data:
             if key not in cls.model_fields and cls.model_config.get("extra") == "forbid":
-                if homes := [name for name, section in cls._sections() if key in section.model_fields]:
-                    raise InputError(f"Unknown key {key!r}. Did you mean '{homes[0]}.{key}'?")
+                if homes := [f"'{name}.{key}'" for name, section in cls._sections() if key in section.model_fields]:
+                    raise InputError(f"Unknown key {key!r}. Did you mean {' or '.join(homes)}?")
                 raise unknown("key", key, cls.model_fields)
         fields = cls.model_fields
         return {k: v for k, v in data.items() if v is not None or k not in fields or fields[k].default is None}

@@ -14,7 +14,7 @@ from copt_service.output import check_unused, claim_folder, locked
 from copt_service.results import Results, read_versioned
 from copt_service.yaml_input import key_form, parse_override
 
-__all__ = ["check_experiment", "resume_experiment", "run_experiment"]
+__all__ = ["check_experiment", "check_resumable", "resume_experiment", "run_experiment"]
 
 OnResults = Callable[[Path], None] | None
 _MAY_CHANGE = re.compile(
@@ -28,6 +28,16 @@ def check_experiment(experiment: Experiment) -> None:
 
     with _importable(experiment.code):
         first_drafts(experiment, prepare_tasks(experiment), "cpu")
+
+
+def check_resumable(overrides: Sequence[str]) -> None:
+    """Refuse overrides that would make the checkpoints those of another experiment."""
+    for override in overrides:
+        if not _MAY_CHANGE.fullmatch(key := ".".join(map(key_form, parse_override(override)[0]))):
+            raise InputError(
+                f"{key} cannot change on resuming; only env_steps, tasks.TASK.env_steps, resources, checkpoints, "
+                "evaluation.runners, report, video and code can. Start a new experiment with `copt run`."
+            )
 
 
 def run_experiment(experiment: Experiment, out: Path | None = None, on_results: OnResults = None) -> Results:
@@ -48,12 +58,7 @@ def run_experiment(experiment: Experiment, out: Path | None = None, on_results: 
 
 def resume_experiment(out: Path, overrides: Sequence[str] = (), on_results: OnResults = None) -> Results:
     """Carry on from the checkpoints of the experiment in `out`. Otherwise like `run_experiment`."""
-    for override in overrides:
-        if not _MAY_CHANGE.fullmatch(key := ".".join(map(key_form, parse_override(override)[0]))):
-            raise InputError(
-                f"{key} cannot change on resuming; only env_steps, tasks.TASK.env_steps, resources, checkpoints, "
-                "evaluation.runners, report, video and code can. Start a new experiment with `copt run`."
-            )
+    check_resumable(overrides)
     stored = read_versioned(out / "settings.json", 1)
     if not isinstance(stored.get("experiment"), dict):
         raise InputError(f"{out} does not hold an experiment. Name the folder that `copt run` wrote.")
