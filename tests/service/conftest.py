@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ import yaml
 from copt.demos.dataset import Demos, Episode
 from copt.rllib.embedded import kill
 from copt_service.cluster import local_ray
+from copt_service.serving.network import answers, usable_port
 from copt_service.tracking import open_client
 from copt_service.tracking.store import mlflow_environment
 
@@ -118,6 +121,35 @@ def machines(tmp_path_factory):
     machines = Machines(tmp_path_factory.mktemp("machines"))
     yield machines
     machines.stop_all()
+
+
+@pytest.fixture
+def s3(machines, monkeypatch, tmp_path):
+    """A client of a SeaweedFS server that holds the bucket `copt`. Its address and login are in the environment."""
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS (weed) on PATH")
+    import boto3
+
+    ports = {
+        f"{part}.port{kind}": usable_port("127.0.0.1", 0, "")
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    }
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, secrets.token_hex(12))
+    options = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-volume.max=0", "-master.volumeSizeLimitMB=64", "-s3"]
+    options += ["-s3.port.iceberg=0", "-master.telemetry=false", *(f"-{name}={port}" for name, port in ports.items())]
+    (tmp_path / "s3").mkdir()
+    server = machines.start("weed", "server", f"-dir={tmp_path / 's3'}", *options)
+    server.wait_for("Start Seaweed S3 API Server")
+    until(lambda: answers("127.0.0.1", ports["s3.port"], "/status"))
+    client = boto3.client("s3")
+    client.create_bucket(Bucket="copt")
+    yield client
+    server.kill()
 
 
 SLIDER = """

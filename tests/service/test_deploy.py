@@ -13,7 +13,7 @@ import requests
 import yaml
 
 from copt_service.jobs import Jobs
-from copt_service.serving.network import answers, usable_port
+from copt_service.serving.network import usable_port
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SECRETS = ["RAY_AUTH_TOKEN", "MLFLOW_TRACKING_PASSWORD", "PGPASSWORD", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
@@ -88,35 +88,7 @@ def postgres(machines, monkeypatch):
         machines.stop_all()
 
 
-@pytest.fixture
-def s3(machines, monkeypatch, tmp_path):
-    """A client of a SeaweedFS server that holds the bucket `copt`. Its address and login are in the environment."""
-    import boto3
-
-    ports = {
-        f"{part}.port{kind}": usable_port("127.0.0.1", 0, "")
-        for part in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
-    }
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, secrets.token_hex(12))
-    options = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-volume.max=0", "-master.volumeSizeLimitMB=64", "-s3"]
-    options += ["-s3.port.iceberg=0", "-master.telemetry=false", *(f"-{name}={port}" for name, port in ports.items())]
-    (tmp_path / "s3").mkdir()
-    server = machines.start("weed", "server", f"-dir={tmp_path / 's3'}", *options)
-    server.wait_for("Start Seaweed S3 API Server")
-    machines.until(lambda: answers("127.0.0.1", ports["s3.port"], "/status"))
-    client = boto3.client("s3")
-    client.create_bucket(Bucket="copt")
-    yield client
-    server.kill()
-
-
 @pytest.mark.slow
-@needs("weed")
 @pytest.mark.skipif(not POSTGRES, reason="needs PostgreSQL")
 def test_a_job_runs_on_the_compose_topology(machines, postgres, s3, slider, assert_tracked, monkeypatch, tmp_path):
     for name in ("RAY_AUTH_TOKEN", "MLFLOW_TRACKING_PASSWORD"):
