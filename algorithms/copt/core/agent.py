@@ -77,6 +77,7 @@ class Agent:
         """`env_steps` only bounds the replay. `nets`, if given, come from the method's `build`."""
         self.runs, self.team, self.device = runs, team, torch.device(device)
         self.compile = compile and team is None
+        self.capture = self.device.type == "cuda" and team is None
         first = runs[0].method.for_spaces(spaces)
         self.method = method = first.stack([run.method for run in runs], self.device)
         self.schedule = Schedule(first)
@@ -163,12 +164,18 @@ class Agent:
             for value in (rule.rate, rule.weight_decay)
             if isinstance(value, Tensor)
         ]
-        read = (*changes, *hyperparameters, self.replay.table, self.replay.starts, self.replay.fill)
+        read = (
+            *changes,
+            *self.nets.buffers(),
+            *hyperparameters,
+            self.replay.table,
+            self.replay.starts,
+            self.replay.fill,
+        )
         state = list({id(tensor): tensor for tensor in read}.values())
         kernels = {step.name: Kernel(partial(self._take, step, not compile), state) for step in steps}
         draw = Kernel(partial(self._draw, period), state)
-        capture = self.device.type == "cuda" and self.team is None
-        side = torch.cuda.Stream() if capture else None
+        side = torch.cuda.Stream() if self.capture else None
 
         def run(step: Step, draws: Draws, inputs: Sequence[Tensor]) -> None:
             for _ in range(step.repeats):
@@ -190,7 +197,7 @@ class Agent:
 
         keys = [(run.seed, name, self.team.rank if self.team else 0) for run in self.runs]
         compiled = [draw, *kernels.values()] if compile else []
-        return Loop(block, keys, changes=changes, compiled=compiled, capture=capture)
+        return Loop(block, keys, changes=changes, compiled=compiled, capture=self.capture)
 
     @torch.no_grad()
     def _draw(self, batches: int, draws: Draws) -> list[Tensor]:

@@ -18,22 +18,30 @@ class Dense(nn.Module):
         self.bias = nn.Parameter(torch.zeros(copies, 1, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        weight = self.weight
+        if weight.shape[-1] == 1:  # matrix libraries are several times slower on a single column
+            return (x * weight.mT).sum(-1, keepdim=True) + self.bias
+        return torch.baddbmm(self.bias, x, weight)
 
 
 class Norm(nn.Module):
     """Layer normalisation; with `copies`, followed by a learned scale and shift for each copy."""
 
+    one: Tensor
+    zero: Tensor
+
     def __init__(self, width: int, copies: int = 0) -> None:
         super().__init__()
         self.affine = copies > 0
-        self.width = width
+        # Torch's CPU kernel is vectorised only when it is given a scale and a shift.
+        self.register_buffer("one", torch.ones(width), persistent=False)
+        self.register_buffer("zero", torch.zeros(width), persistent=False)
         if self.affine:
             self.scale = nn.Parameter(torch.ones(copies, 1, width))
             self.shift = nn.Parameter(torch.zeros(copies, 1, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = torch.layer_norm(x, (self.width,))
+        x = torch.layer_norm(x, x.shape[-1:], self.one, self.zero)
         return torch.addcmul(self.shift, x, self.scale) if self.affine else x
 
 

@@ -36,6 +36,14 @@ def n_step_return(rewards: Tensor, length: Tensor, gamma: PerRun) -> Tensor:
     return (rewards * per_row(per_row(gamma)) ** delay * (delay < length[..., None])).sum(-1)
 
 
+def sample_delay(uniform: Tensor, length: Tensor, gamma: PerRun) -> tuple[Tensor, Tensor]:
+    """(i, w) with E[w·r_i] = Σ_{i < length} γ^i r_i: i is drawn in proportion to γ^i, and w is Σ γ^i."""
+    log_gamma = (per_row(gamma) + torch.zeros_like(length)).clamp(min=1e-30).log()
+    mass = -torch.expm1(length * log_gamma)
+    delay = torch.minimum((-uniform * mass).log1p() / log_gamma, length - 1)
+    return delay.long(), mass / -torch.expm1(log_gamma)
+
+
 def density_reward_loss(expert_reward: Tensor, policy_reward: Tensor, beta: PerRun, floor: float) -> Tensor:
     """CoPT-AIL's reward loss, E_π[r⁺ + β·exp(-r⁺)] - E_E[r] with r⁺ = max(r, floor).
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from copt.core.batch import Batch
 from copt.core.distributions import Distribution
 from copt.core.layers import initialise
-from copt.core.losses import PerRun, masked_mean, n_step_return, per_row, squared_error, td_loss
+from copt.core.losses import PerRun, masked_mean, per_row, sample_delay, squared_error, td_loss
 from copt.core.networks import Architecture, Constant, Critic
 from copt.core.optimisers import Rule, track
 from copt.core.settings import Settings, used
@@ -160,10 +160,15 @@ class Method(Settings):
         return first._replace(next_obs=last.next_obs, reward=reward, discount=discount)
 
     def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor | None:
-        """The discounted reward of the `length` rows from `index` on."""
-        delay = torch.minimum(torch.arange(self.n_step, device=index.device), length.long()[..., None] - 1)
-        rewards = self.reward(ctx.nets, ctx.replay[(index[..., None] + delay).flatten(1)])
-        return None if rewards is None else n_step_return(rewards.view(delay.shape), length, self.gamma)
+        """The discounted reward of the `length` rows from `index` on, estimated without bias from one of them.
+
+        Labelling every row would cost n times as much, and neighbouring rewards are alike.
+        """
+        if self.n_step == 1:
+            return self.reward(ctx.nets, ctx.replay[index])
+        delay, weight = sample_delay(ctx.rng.uniform(index.shape[1]), length, self.gamma)
+        reward = self.reward(ctx.nets, ctx.replay[index + delay])
+        return None if reward is None else weight * reward
 
     # Soft actor-critic
 

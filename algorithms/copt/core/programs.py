@@ -1,6 +1,8 @@
 """Running a block of updates fast: compiled kernels, and one CUDA graph for the block. No maths lives here."""
 
+import ctypes
 import os
+import platform
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +34,15 @@ def fast_maths() -> Iterator[None]:
     finally:
         torch.set_flush_denormal(False)
         torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc handing activations back to the kernel, only to fault them in again at the next update."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 class Kernel:
@@ -101,6 +112,7 @@ class Loop:
         compiled: Sequence[Kernel],
         capture: bool,
     ) -> None:
+        keep_freed_memory()
         self.block, self.keys = block, keys
         self.device = changes[0].device
         self.generator = torch.Generator(self.device)

@@ -7,6 +7,11 @@ from torch.nn.functional import one_hot, pad
 from copt.core.networks import Architecture
 
 
+def compress(z: Tensor) -> Tensor:
+    """sign(z)·log(1 + |z|), since a learner strays many deviations from the expert."""
+    return z.sign() * z.abs().log1p()
+
+
 class Scaling(nn.Module):
     """Shared by every run of a stack, and fixed once it is fitted to the demonstrations."""
 
@@ -32,8 +37,8 @@ class Scaling(nn.Module):
 
     def features(self, obs: Tensor) -> Tensor:
         z = (obs - self.mean) / self.spread
-        if self.architecture.compress:  # a learner strays many deviations from the expert
-            z = z.sign() * z.abs().log1p()
+        if self.architecture.compress:
+            z = compress(z)
         return pad(z, (0, 1)) if self.architecture.absorbing else z
 
     def to_unit(self, action: Tensor) -> Tensor:

@@ -62,11 +62,11 @@ class Settings:
 
     # Critic
     critics: Annotated[int, Range(1, 16)] = 2
-    pessimism: Share = 0.5
+    pessimism: Share = 0.25
     batch_size: Size = 256
     reward_batch: Annotated[int, Range(0, 1 << 16)] = 0
     expert_share: Share = 0.5
-    n_step: Period = 1
+    n_step: Period = 4
     gamma: Annotated[float, Range(0, 0.99999, stacks=True)] = 0.99
     critic_rate: Scalar = 2e-3
     tau: Annotated[float, Range(0, 1, stacks=True, gates=True)] = 0.05
@@ -75,14 +75,14 @@ class Settings:
     weight_decay: Scalar = 0.0
 
     # Actor
-    actor_rate: Scalar = 1e-3
+    actor_rate: Scalar = 1.5e-3
     actor_every: Period = 2
     actor_delay: Scalar = 0.0
-    alpha: Scalar = 0.03
+    alpha: Scalar = 0.01
     learn_alpha: bool = False
     bc_weight: Weight = 0.0
     saturation_weight: Weight = 0.001
-    average_rate: Annotated[float, Range(0, 1, stacks=True, gates=True)] = 0.0
+    average_rate: Annotated[float, Range(0, 1, stacks=True, gates=True)] = 0.002
     optimistic: bool = False
 
     # Interaction
@@ -91,6 +91,7 @@ class Settings:
     random_steps: Count = 0
     round_steps: Size = 50
     replay_size: Annotated[int, Range(1, 1 << 24)] = 500_000
+    sticky_noise: Share = 0.0
     cut_share: Share = 0.75
     cut_steps: Annotated[int, Range(1, 1e9, stacks=True)] = 250
     expert_resets: Share = 0.0

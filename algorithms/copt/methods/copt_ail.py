@@ -72,11 +72,11 @@ class CoptAil(DensityReward):
 
     reward_networks = ("density", "discriminator")
 
-    density_weight: Scalar = 0.5
+    density_weight: Scalar = 1.0
     discriminator_rate: Scalar = 1e-3
-    penalty_weight: Weight = 3.0
+    penalty_weight: Weight = 0.5
     bc_weight: Weight = 1.0
-    positive: Share = 1.0
+    positive: Share = 0.0
     discriminator_weight: Scalar = 1.0
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:

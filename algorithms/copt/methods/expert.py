@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+import torch
 from torch import Tensor, nn
 
-from copt.core.batch import Batch
+from copt.core.losses import n_step_return
 from copt.core.method import Method
 from copt.core.networks import Architecture, Critic
 from copt.core.settings import Count, Period, Range, Share
-from copt.core.steps import Context, Networks, Step
+from copt.core.steps import Context, Step
 from copt.errors import InputError
 from copt.methods.presets import PUBLISHED
 from copt.spaces import Spaces
@@ -44,8 +45,10 @@ class Expert(Method):
             runs, architecture, width=self.width, heads=self.critics, normed=normed, trunk_width=self.policy_trunk
         )
 
-    def reward(self, nets: Networks, batch: Batch) -> Tensor:
-        return batch.reward
+    def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor:
+        """True rewards are stored, so the exact sum is cheap."""
+        delay = torch.minimum(torch.arange(self.n_step, device=index.device), length.long()[..., None] - 1)
+        return n_step_return(ctx.replay[index[..., None] + delay].reward, length, self.gamma)
 
     def lower_noise(self, ctx: Context) -> None:
         env_steps = self.learning_starts + ctx.updates / self.updates_per_step

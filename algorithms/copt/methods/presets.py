@@ -32,6 +32,7 @@ PUBLISHED: dict[str, Any] = {
     "updates_per_step": 1.0,
     "learning_starts": 1280,
     "round_steps": 20,
+    "sticky_noise": 0.0,
     "cut_share": 0.0,
 }
 """The plain SAC on which IQ-Learn, PPIL and OPT-AIL were published, with all of our additions switched off."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EPISODE_RETURN_MEAN, EVALUATION_RESULTS
@@ -13,6 +14,7 @@ from copt.rllib.config import ImitationConfig
 from copt.rllib.learner import Learners
 from copt.rllib.module import ImitationModule
 from copt.rllib.runner import RemoteRunners
+from copt.rollout.evaluation import Grade
 from copt.training.trainer import Trainer
 from copt.training.workers import Workers
 
@@ -56,8 +58,8 @@ class Imitation(Algorithm):
 
     def evaluate(self, parallel_train_future: Any = None) -> dict[str, Any]:
         """Score the current policies now, apart from the curve."""
-        returns = [self.trainer.submit_exam(run) for run in self.trainer.alive]
-        mean = sum(pending.result().mean_return for pending in returns) / max(1, len(returns))
+        exams = [self.trainer.submit_exam(run) for run in self.trainer.alive]
+        mean = float(np.mean([grade.mean_return for exam in exams if isinstance(grade := exam.result(), Grade)]))
         return {ENV_RUNNER_RESULTS: {EPISODE_RETURN_MEAN: mean}}
 
     def policy(self, run: int = 0) -> Policy:

@@ -8,11 +8,13 @@ import torch
 
 from copt.core.batch import Rows
 from copt.core.policy import Policy
+from copt.core.scaling import compress
 from copt.envs import EnvSpec
 from copt.methods.learned_reward import LearnedReward
 from copt.rollout.play import play
 
 DIAGNOSTIC_ROWS = 1000
+SPREAD_FLOOR = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,13 @@ def spread_out(count: int) -> np.ndarray:
     return np.random.default_rng(0).choice(count, min(count, DIAGNOSTIC_ROWS), replace=False)
 
 
-def state_distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    """The mean distance to the other set's nearest row, averaged both ways, as a root mean square over columns."""
+def state_distance(visited: np.ndarray, shown: np.ndarray) -> float:
+    """The mean distance to the other set's nearest row, averaged both ways, as a root mean square over columns.
+
+    Columns are standardised by `shown` and compressed, in one way for all methods so that their distances compare.
+    """
+    z = [torch.tensor((obs - shown.mean(0)) / (shown.std(0) + SPREAD_FLOOR)) for obs in (visited, shown)]
+    first, second = map(compress, z)
     distances = torch.cdist(first, second) / first.shape[1] ** 0.5
     return float(distances.amin(0).mean() + distances.amin(1).mean()) / 2
 
@@ -58,10 +65,10 @@ def evaluate(exam: Exam, reference: Reference | None) -> Grade:
         moves = [(episode.obs[:-1], episode.action, episode.obs[1:]) for episode in played]
         visited = [np.concatenate(column)[spread_out(steps)] for column in zip(*moves, strict=True)]
         demos, known = reference.demos, reference.held_out or reference.demos
-        features, unit = policy.scaling.features, policy.scaling.to_unit
+        unit = policy.scaling.to_unit
         error = unit(policy(torch.tensor(known.obs))) - unit(torch.tensor(known.action))
         metrics["held_out_action_error" if reference.held_out else "demo_action_error"] = float(error.square().mean())
-        metrics["state_distance"] = state_distance(*(features(torch.tensor(obs)) for obs in (visited[0], demos.obs)))
+        metrics["state_distance"] = state_distance(visited[0], demos.obs)
         if exam.reward:
             metrics["expert_reward"] = float(exam.reward(demos.obs, demos.action, demos.next_obs).mean())
             metrics["policy_reward"] = float(exam.reward(*visited).mean())

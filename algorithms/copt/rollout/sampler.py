@@ -5,6 +5,8 @@ environments are therefore only a cache: a new sampler, after a crash or a resum
 returns the same rows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,6 +48,14 @@ class Stream:
     cut_share: float
     cut_steps: int
     expert_resets: float
+    sticky_noise: float
+
+    def noise(self, env_steps: int, steps: int, width: int) -> np.ndarray:
+        """Uniforms for the round from `env_steps`. Each step repeats the last one's with chance `sticky_noise`."""
+        uniform = np.random.default_rng(derive_seed(self.seed, self.name, env_steps)).random(
+            (steps, width + 1), np.float32
+        )
+        return uniform[np.maximum.accumulate(np.arange(steps) * (uniform[:, 0] >= self.sticky_noise)), 1:]
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,17 @@ class Setup:
     scaling: Weights
     true_reward: bool
     starts: ExpertStarts | None
+    isolate: bool = False
+    """Report an environment's exception as its run's failure, so that the rest of a stack can go on."""
+
+    @contextmanager
+    def guard(self, failures: dict[int, str], run: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.isolate:
+                raise
+            failures[run] = f"{type(error).__name__}: {error}"
 
 
 @dataclass(frozen=True)
@@ -70,8 +91,9 @@ class Order:
 
 
 class Sample(NamedTuple):
-    rows: Rows
-    cursors: list[Cursor]
+    rows: dict[Stream, Rows]
+    cursors: dict[Stream, Cursor]
+    failures: dict[int, str]
 
 
 def load_weights(network: torch.nn.Module, weights: Weights) -> None:
@@ -136,23 +158,32 @@ class Sampler:
         actor, scaling = self._actors[runs], self.scaling
         load_weights(actor, order.weights)
         episodes = [self._episode(stream, cursor) for stream, cursor in zip(order.streams, order.cursors, strict=True)]
-        shape = (longest, self.setup.architecture.spaces.action_dim)
-        generators = [np.random.default_rng(derive_seed(s.seed, s.name, order.env_steps)) for s in order.streams]
-        uniforms = torch.from_numpy(np.stack([rng.random(shape, np.float32) for rng in generators], 1))
+        width = self.setup.architecture.spaces.action_dim
+        uniforms = torch.from_numpy(np.stack([s.noise(order.env_steps, longest, width) for s in order.streams], 1))
         rows: list[list[tuple[Any, ...]]] = [[] for _ in episodes]
+        failures: dict[int, str] = {}
         for step, uniform in enumerate(uniforms.unflatten(1, (runs, -1))):
             obs = torch.from_numpy(np.array([episode.obs for episode in episodes])).unflatten(0, (runs, -1))
             unit = 2 * uniform - 1 if order.random else actor(scaling.features(obs)).sample(uniform)
             # A run can overflow before the trainer sees it diverge, and must not take the others down.
             actions = scaling.from_unit(unit.nan_to_num()).flatten(0, 1).numpy()
             for episode, action, steps, taken in zip(episodes, actions, order.steps, rows, strict=True):
-                if step < steps:
-                    taken.append(episode.step(action))
-        columns = Rows(*map(np.array, zip(*(row for taken in rows for row in taken), strict=True)))
-        columns.last[np.cumsum(order.steps) - 1] = True
-        if not np.isfinite(columns.next_obs).all():
+                if step < steps and episode.stream.run not in failures:
+                    with self.setup.guard(failures, episode.stream.run):
+                        taken.append(episode.step(action))
+        fragments = {}
+        for stream, taken in zip(order.streams, rows, strict=True):
+            if stream.run not in failures:
+                with self.setup.guard(failures, stream.run):
+                    fragments[stream] = self._fragment(taken)
+        return Sample(fragments, {episode.stream: episode.cursor for episode in episodes}, failures)
+
+    def _fragment(self, taken: list[tuple[Any, ...]]) -> Rows:
+        rows = Rows(*map(np.array, zip(*taken, strict=True)))
+        if not np.isfinite(rows.next_obs).all():
             raise FloatingPointError(f"The environment {self.setup.spec.id} returned a non-finite observation.")
-        return Sample(columns._replace(reward=columns.reward.astype(np.float32)), [e.cursor for e in episodes])
+        rows.last[-1] = True
+        return rows._replace(reward=rows.reward.astype(np.float32))
 
     def _episode(self, stream: Stream, cursor: Cursor) -> _Episode:
         if stream not in self._episodes:

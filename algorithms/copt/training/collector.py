@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from copt.core.agent import Weights
 from copt.core.batch import Rows
 from copt.rollout.sampler import Cursor, Order, Stream
@@ -15,11 +13,12 @@ class Collector:
     def __init__(self, plan: Plan, workers: Workers) -> None:
         self.plan, self.workers = plan, workers
         self.cursors: dict[str, Cursor] = {}
+        self.failures: dict[int, str] = {}
 
     def _stream(self, run: int, env: int, for_reward: bool) -> Stream:
         method, seed = self.plan.runs[run].method, self.plan.runs[run].seed
         name, resets = (f"reward{env}", 0.0) if for_reward else (f"env{env}", method.expert_resets)
-        return Stream(run, seed, name, method.cut_share, method.cut_steps, resets)
+        return Stream(run, seed, name, method.cut_share, method.cut_steps, resets, method.sticky_noise)
 
     def _shares(self, runs: Sequence[int], envs: int) -> list[tuple[int, list[int], list[int]]]:
         """(worker, runs, environments). A run keeps its workers when others fail, so their episodes stay live."""
@@ -38,7 +37,7 @@ class Collector:
         envs = min(self.plan.envs_per_run, end - start)
         steps = [len(range(start + env, end, envs)) for env in range(envs)]
         random = start < self.plan.runs[0].method.random_steps
-        orders = []
+        pending = []
         for worker, mine, their_envs in self._shares(runs, envs):
             streams = [self._stream(run, env, for_reward) for run in mine for env in their_envs]
             order = Order(
@@ -49,17 +48,16 @@ class Collector:
                 env_steps=start,
                 random=random,
             )
-            orders.append((order, self.workers.submit(worker, order), their_envs * len(mine)))
+            pending.append(self.workers.submit(worker, order))
 
-        def gather() -> Rows:
-            parts, owners = [], []
-            for order, pending, order_envs in orders:
-                rows, cursors = pending.result()
-                self.cursors.update(zip(map(_key, order.streams), cursors, strict=True))
-                parts.append(rows)
-                owners.append(np.repeat(order_envs, order.steps))
+        def gather() -> Rows | None:
+            fragments: dict[Stream, Rows] = {}
+            for rows, cursors, failures in (each.result() for each in pending):
+                fragments |= rows
+                self.cursors |= {_key(stream): cursor for stream, cursor in cursors.items()}
+                self.failures |= failures
             # The same order whichever worker held which environment.
-            return Rows.join(parts).take(np.argsort(np.concatenate(owners), kind="stable"))
+            return Rows.join([fragments[stream] for stream in sorted(fragments, key=_key)]) if fragments else None
 
         return Pending(gather)
 

@@ -1,7 +1,7 @@
 """Everything that one stack of runs needs, checked and resolved before any long work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from copt.core.networks import Architecture
 from copt.core.programs import can_compile
 from copt.core.steps import Networks
 from copt.demos.dataset import Demos, spans
-from copt.envs import EnvSpec, make_env, spaces_of
+from copt.envs import EnvSpec, make_env, obs_keys_of, spaces_of
 from copt.envs.states import can_set_state
 from copt.errors import InputError
 from copt.rollout.evaluation import Reference, spread_out
@@ -62,6 +62,7 @@ class Plan:
             raise InputError("env_steps cannot be negative, and evaluation needs a positive period and episode count.")
         with make_env(spec) as env:
             spaces, settable = spaces_of(env), can_set_state(env)
+            spec = replace(spec, obs_keys=obs_keys_of(env))  # a saved policy then records its column order
         used = held_out = None
         if method.needs_demos:
             if not isinstance(demos, Demos):

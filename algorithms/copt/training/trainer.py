@@ -35,7 +35,8 @@ class Trainer:
         self.method = plan.runs[0].method
         self.schedule = Schedule(self.method)
         self.scaling = learner.weights("scaling")["scaling"]
-        setup = Setup(plan.spec, plan.architecture, self.scaling, not self.method.needs_demos, plan.expert_starts())
+        true_reward, stacked = not self.method.needs_demos, len(plan.runs) > 1
+        setup = Setup(plan.spec, plan.architecture, self.scaling, true_reward, plan.expert_starts(), isolate=stacked)
         reference = plan.reference()
         for workers in {id(samplers): samplers, id(evaluators): evaluators}.values():
             workers.brief(setup, reference)
@@ -96,6 +97,9 @@ class Trainer:
         while ahead:
             end, pending = ahead
             rows, self.acting = pending.result(), self.progress.weights
+            self._fail(self.collector.failures)
+            if rows is None:
+                return
             more = end < self.plan.env_steps and monotonic() < deadline and self.alive
             ahead = self._order(end, self.acting) if more else None
             self._accept(self.learner.learn(rows, end))
@@ -108,7 +112,11 @@ class Trainer:
         for name, losses in progress.losses.items():
             for run in np.flatnonzero(~np.isfinite(losses)):
                 cause = f"diverged: the {name} loss is {losses[run]} after {progress.updates} updates. Lower the rates."
-                self.errors[run] = self.errors[run] or cause
+                self._fail({int(run): cause})
+
+    def _fail(self, causes: dict[int, str]) -> None:
+        for run, cause in causes.items():
+            self.errors[run] = self.errors[run] or cause
 
     # Evaluation
 
@@ -134,6 +142,9 @@ class Trainer:
             run, entry, pending = self._exams[0]
             grade = pending.result()
             self._exams.popleft()
+            if isinstance(grade, str):
+                self._fail({run: grade})
+                continue
             self.eval_steps += grade.steps
             metrics = {name: value for name, value in (entry["metrics"] | grade.metrics).items() if isfinite(value)}
             self.evaluations[run].append(entry | {"mean_return": grade.mean_return, "metrics": metrics})

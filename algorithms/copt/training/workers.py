@@ -45,9 +45,15 @@ class Worker:
     def brief(self, setup: Setup, reference: Reference | None) -> None:
         self.sampler, self.reference = Sampler(setup), reference
 
-    def do(self, job: Order | Exam) -> Sample | Grade:
+    def do(self, job: Order | Exam) -> Sample | Grade | str:
+        """In a stack, an exam whose environment raises gives the cause in place of a grade."""
         assert self.sampler
-        return self.sampler.sample(job) if isinstance(job, Order) else evaluate(job, self.reference)
+        if isinstance(job, Order):
+            return self.sampler.sample(job)
+        failure: dict[int, str] = {}
+        with self.sampler.setup.guard(failure, 0):
+            return evaluate(job, self.reference)
+        return failure[0]
 
     def submit(self, index: int, job: Order | Exam) -> Pending:
         result = self.do(job)

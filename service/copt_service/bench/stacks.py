@@ -1,0 +1,33 @@
+"""Rates through `copt run` on walker-run: one run, a stack, and the published settings. Meant for a GPU."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from copt_service.bench.service import steady_rate
+from copt_service.bench.sweep import watch_quickstart
+from copt_service.bench.workload import DEVICE, WALKER, random_demos
+
+GPU_CASES = (("copt-ail", 1, 24_000), ("copt-ail", 64, 6000), ("copt-ail-paper", 1, 8000))
+CPU_CASES = (("copt-ail", 1, 2000), ("copt-ail", 4, 1000))
+
+
+def measure(quick: bool) -> dict[str, Any]:
+    """Only a full measurement compiles. Each run is evaluated on one episode, four times."""
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        demos = Path(folder, "demos.npz")
+        random_demos(WALKER).save(demos)
+        for method, runs, steps in GPU_CASES if DEVICE.type == "cuda" else CPU_CASES:
+            watched = watch_quickstart(
+                f"env={WALKER} demos={demos} method={method} seeds=1..{runs} stack=true env_steps={steps} "
+                f"pretrain_steps=250 evaluation.every={steps // 3} evaluation.episodes=1 resources.compile={not quick}"
+            )
+            run = watched.results["runs"][0]
+            steps_per_s = steady_rate([steps for steps, _ in run["curve"]], run["wall_curve"])
+            figures[f"{method}, stack of {runs}"] = {
+                "steps_per_s": runs * steps_per_s,
+                "updates_per_s": runs * steps_per_s * run["hyperparameters"]["updates_per_step"],
+                "command_s": watched.wall_s,
+            }
+    return figures
