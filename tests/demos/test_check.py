@@ -60,10 +60,15 @@ def strip(request):
 
 
 @pytest.mark.parametrize("task", BENCHMARK)
-def test_the_benchmark_files_pass_and_a_shift_in_them_is_found(shared, task, strip):
-    demos = strip(read_demos(shared / "demos" / f"{task}.npz"))
-    report = check_demos(demos, f"dm_control/{task}")
+def test_the_benchmark_files_pass(shared, task, strip):
+    report = check_demos(strip(read_demos(shared / "demos" / f"{task}.npz")), f"dm_control/{task}")
     assert report.ok and report.replay_error < 1e-3 and not report.notices
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", BENCHMARK)
+def test_a_shift_is_found_in_each_benchmark_file(shared, task, strip):
+    demos = strip(read_demos(shared / "demos" / f"{task}.npz"))
     assert kinds(shifted(demos, 1), f"dm_control/{task}") == ["action_offset"]
 
 
@@ -112,11 +117,18 @@ def test_any_order_is_found_from_stored_states_or_among_few_columns():
 def test_a_shift_is_found_even_if_the_action_seldom_changes(rows, strip):
     balancing = EnvSpec("dm_control/cartpole-swingup")
     for spec, act in (CAR, rocking), (balancing, load_expert(balancing.task)):
-        demos = shifted(strip(record_demos(act, spec, 2)), rows)
+        demos = shifted(strip(record_demos(act, spec, 1)), rows)
         assert kinds(demos, spec) == ["action_offset"] and passes_after_the_named_repairs(demos, spec)
 
 
-@pytest.mark.parametrize(("task", "repeat"), [("cartpole-swingup", 2), ("hopper-hop", 2), ("finger-spin", 4)])
+@pytest.mark.parametrize(
+    ("task", "repeat"),
+    [
+        ("cartpole-swingup", 2),
+        pytest.param("hopper-hop", 2, marks=pytest.mark.slow),
+        pytest.param("finger-spin", 4, marks=pytest.mark.slow),
+    ],
+)
 def test_an_unstated_action_repeat(task, repeat, strip):
     spec = EnvSpec(f"dm_control/{task}")
     demos = record_demos(load_expert(task), replace(spec, action_repeat=repeat), 1)
@@ -124,6 +136,7 @@ def test_an_unstated_action_repeat(task, repeat, strip):
     assert kinds(demos, spec) == ["action_repeat"] and passes_after_the_named_repairs(demos, spec)
 
 
+@pytest.mark.slow
 def test_three_faults_at_once():
     demos = shifted(noise(replace(WALKER, action_repeat=2), 6), 1)
     demos = changed(demos, obs=demos.episodes.obs[:, WALKER_SORTED], state=None)

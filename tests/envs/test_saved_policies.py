@@ -92,7 +92,7 @@ def test_recorded_episodes_are_the_evaluated_ones(saved, tmp_path, capsys, spec)
     [
         ("copt-ail", LOPSIDED),
         ("copt-ail", Spaces(obs_dim=4, choices=3)),
-        ("csil", LOPSIDED),
+        pytest.param("csil", LOPSIDED, marks=pytest.mark.slow),
         pytest.param("copt-ail-paper", LOPSIDED, marks=pytest.mark.slow),
     ],
 )
