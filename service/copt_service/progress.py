@@ -99,6 +99,7 @@ class Progress:
         return time.time() - self._command_started
 
     def say(self, text: str) -> None:
+        text = text.encode(self.console.encoding, "replace").decode(self.console.encoding)
         with suppress(OSError):  # a closed terminal or pipe must not cost the last checkpoint
             if self.live:
                 self.console.print(text, soft_wrap=True)
@@ -148,7 +149,7 @@ class Progress:
         groups: dict[tuple[str, ...], list[Run]] = {}
         for run in self.runs:
             groups.setdefault((run["env"], run["method"], _settings(run["settings"])), []).append(run)
-        rows = [("env", "method", "settings", "runs", "steps", "return", "score")]
+        rows: list[tuple[str, ...]] = [("env", "method", "settings", "runs", "steps", "return", "score")]
         for key, runs in list(groups.items())[:MOST_ROWS]:
             shown = [run for run in runs if run["status"] == "finished"] or runs
             steps = f"{min(run['env_steps'] for run in shown):,}"

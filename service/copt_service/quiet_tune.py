@@ -22,11 +22,14 @@ def run_quietly(trainable: Any, *, max_pending: int | None = None, **options: An
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
         "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),  # Tune's own state is never restored
         "TUNE_MAX_PENDING_TRIALS_PG": str(max_pending or "auto"),
+        "RAY_CHDIR_TO_TRIAL_DIR": "0",  # the user's environment may open files by relative paths
         "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints even at verbosity 0
     }
     logger = logging.getLogger("ray")
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, settings))
+        # Ray prints each lost worker whatever `log_to_driver` says. Callbacks hear of those that matter.
+        stack.enter_context(patch("ray._private.worker.print_to_stdstream", lambda *args, **kwargs: None))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for quiet in (logger, logger.getChild("tune")):
             stack.callback(quiet.setLevel, quiet.level)

@@ -1,6 +1,7 @@
 """YAML files and `key=value` overrides as people type them, turned into validated models."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from importlib.resources import files
@@ -189,9 +190,9 @@ def listed(value: Any) -> Any:
 
 
 def distinct(values: list[Any]) -> list[Any]:
-    for index, value in enumerate(values):
-        if values.index(value) < index:
-            raise ValueError(f"{value!r} is listed twice. Remove one")
+    for value, count in Counter(map(repr, values)).items():
+        if count > 1:
+            raise ValueError(f"{value} is listed twice. Remove one")
     return values
 
 

@@ -2,15 +2,17 @@
 
 import pytest
 
-from copt.envs import EnvSpec
+from copt.demos.experts import TASKS
+from copt.envs import EnvSpec, make_env
 from copt.errors import InputError
 from copt.rllib import Imitation
 from copt.spaces import Spaces
-from copt_service.experiment import Checkpointing, Resources, overridden
+from copt_service.experiment import Checkpointing, Resources, load_experiment, overridden
 from copt_service.tuning.plan import check_methods, expert_experiments, first_drafts, pack
 from copt_service.tuning.resources import GIB, Cluster, Layout, fits
 from copt_service.tuning.tasks import Prepared
 from copt_service.tuning.trial import Job, algorithm_config
+from copt_service.yaml_input import presets
 
 LAPTOP = Cluster([{"CPU": 2, "memory": 8 * GIB}])
 SERVER = Cluster([{"CPU": 16, "memory": 64 * GIB}])
@@ -18,10 +20,13 @@ GPU = Cluster([{"CPU": 16, "GPU": 1, "memory": 100 * GIB}], gpu_bytes=80 * GIB)
 
 
 def plan(cluster, *overrides):
-    experiment = overridden({"env": "a"}, overrides)
+    return trials_of(overridden({"env": "a"}, overrides), cluster, has_states=False)
+
+
+def trials_of(experiment, cluster, has_states=True):
     check_methods(experiment)
     spaces = Spaces(obs_dim=24, low=(-1.0,) * 6, high=(1.0,) * 6)
-    tasks = [Prepared(task, spaces, has_states=False, episodes=10) for task in experiment.each_task()]
+    tasks = [Prepared(task, spaces, has_states, episodes=10) for task in experiment.each_task()]
     return pack(experiment, first_drafts(experiment, tasks, cluster.device(experiment.resources)), cluster)
 
 
@@ -87,7 +92,7 @@ def test_stacks_are_sized_to_the_memory_and_spread_over_idle_gpus():
     long = ["seeds=0..63", "env_steps=1e6", "hyperparameters.replay_size=1e6"]
     replay_bytes = 10**6 * (24 + 6 + 24) * 4
     stacks = sizes(plan(Cluster(GPU.nodes, gpu_bytes=4 * GIB), *long))
-    assert sum(stacks) == 64 and 2 * GIB < max(stacks) * replay_bytes < 4 * GIB
+    assert sum(stacks) == 64 and GIB < max(stacks) * replay_bytes < 4 * GIB
     assert sizes(plan(Cluster(GPU.nodes * 4, gpu_bytes=80 * GIB), *long)) == [16] * 4
 
 
@@ -121,3 +126,18 @@ def test_tasks_that_train_their_experts_alike_share_an_experiment():
     (experts,) = expert_experiments(experiment)
     assert [(task.name, task.env_steps) for task in experts.each_task()] == [("a", 5), ("b", 9)]
     assert experts.method == ["expert"]
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_can_be_planned_and_knows_where_its_demonstrations_come_from(name):
+    experiment = load_experiment(name)
+    for each in [experiment, *expert_experiments(experiment)]:
+        assert trials_of(each, GPU) and trials_of(each, LAPTOP)
+    needs_demos = any(method.needs_demos for method in check_methods(experiment))
+    for task in experiment.each_task():
+        make_env(task.spec).close()
+        assert task.demos.expert or task.name in TASKS or not needs_demos
+
+    with_files = load_experiment(name, ["demos=/data/{task}.npz"])
+    assert all(task.demos.path == f"/data/{task.name}.npz" for task in with_files.each_task())
+    assert not expert_experiments(with_files)

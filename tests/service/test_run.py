@@ -51,7 +51,8 @@ class Project:
     def envs(self, *faults):
         """An override for the sound environment's faulty twins; None stands for itself."""
         sound = {"id": "slider:Slider", "kwargs": {"width": 2, "trace": str(self.trace)}, "max_episode_steps": 20}
-        twins = {f: sound | {"id": "faulty:Faulty", "kwargs": sound["kwargs"] | {"fault": f}} for f in faults if f}
+        faulty = {"id": "faulty:Faulty", "max_episode_steps": 400}
+        twins = {fault: faulty | {"kwargs": sound["kwargs"] | {"fault": fault}} for fault in faults if fault}
         return "env=" + json.dumps([twins.get(fault, sound) for fault in faults])
 
     def start(self, *overrides):
@@ -181,11 +182,10 @@ def test_failures_are_marked_while_the_rest_finish_and_a_larger_budget_continues
     assert [name for name, run in before.items() if run["status"] == "finished"] == [
         "Slider-copt-ail-c0-seed0",
         "Slider-bc-seed0",
-        "Faulty-bc-seed0",
     ]
     assert before["Slider-copt-ail-c1-seed0"]["error"].startswith("diverged")
     assert before["Faulty-copt-ail-c0-seed0"]["error"] == "RuntimeError: the rail has snapped"
-    assert "faulty.py" in next((project.out / "errors").iterdir()).read_text()
+    assert "faulty.py" in (project.out / "errors/Faulty-bc-seed0.txt").read_text()
     client = open_client(project.uri)
     assert all(client.get_run(run["mlflow_run_id"]).info.status == run["status"].upper() for run in before.values())
 
@@ -268,6 +268,7 @@ def test_kill_9_of_a_worker_changes_nothing(project, undisturbed, assert_tracked
     project.process(victim).kill()
     project.hurry()
     printed = project.finish(command)
+    assert "raylet" not in printed
     assert ("Restarting from the last checkpoint" in printed) == ("restored" in printed) == restarts
     assert project.outcome == undisturbed.outcome
     assert_tracked(project.out, project.uri, STEPS)
@@ -298,9 +299,18 @@ def test_on_a_full_disk_training_goes_on_and_the_last_checkpoint_stays_usable(pr
 
 
 @pytest.mark.slow
+def test_resuming_from_s3_equals_not_stopping(project, undisturbed, s3):
+    assert project.start_slowly("checkpoints.path=s3://copt/runs").interrupt() == (130, [])
+    assert len(s3.list_objects_v2(Bucket="copt")["Contents"]) == 2 and not (project.out / "checkpoints").exists()
+    project.hurry()
+    assert "restored" in project.resume()
+    assert project.outcome == undisturbed.outcome
+
+
+@pytest.mark.slow
 def test_a_runner_that_yields_nothing_ends_in_a_clear_error(project):
     watch = ["resources.runners=1", "resources.retries=0", "resources.stall_s=60"]
-    assert "yields nothing" in project.run(project.envs("hang"), *watch, status=1)
+    assert "yields nothing" in project.run(project.envs("hang"), "env.max_episode_steps=20", *watch, status=1)
     assert project.runs[0]["status"] == "failed" and project.runs[0]["env_steps"] < BUDGET
 
 

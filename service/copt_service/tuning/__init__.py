@@ -12,6 +12,7 @@ from copt_service.cluster import connect
 from copt_service.experiment import Experiment, overridden
 from copt_service.output import check_unused, claim_folder, locked
 from copt_service.results import Results, read_versioned
+from copt_service.tuning.signals import stop_signals
 from copt_service.yaml_input import key_form, parse_override
 
 __all__ = ["check_experiment", "check_resumable", "resume_experiment", "run_experiment"]
@@ -48,7 +49,7 @@ def run_experiment(experiment: Experiment, out: Path | None = None, on_results: 
     """
     check_unused(out)
     with _importable(experiment.code), connect():
-        from copt_service.tuning.driver import Driver, stop_signals
+        from copt_service.tuning.driver import Driver
 
         driver = Driver.planned(experiment)
         with locked(folder := claim_folder(out, experiment.name)), stop_signals() as stop:
@@ -64,7 +65,7 @@ def resume_experiment(out: Path, overrides: Sequence[str] = (), on_results: OnRe
         raise InputError(f"{out} does not hold an experiment. Name the folder that `copt run` wrote.")
     experiment = overridden(stored["experiment"], overrides)
     with locked(out), _importable(experiment.code), connect():
-        from copt_service.tuning.driver import Driver, stop_signals
+        from copt_service.tuning.driver import Driver
 
         driver = Driver.resumed(out.resolve(), experiment)
         with stop_signals() as stop:

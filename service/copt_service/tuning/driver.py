@@ -1,12 +1,11 @@
 """One experiment from its plan to its summary: experts first, if any are to be trained, and then the Tune run."""
 
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Event, current_thread, main_thread
-from typing import Any, Self
+from threading import Event
+from typing import Self
 
 from copt.core.policy import Policy
 from copt.demos.record import record_demos
@@ -37,24 +36,6 @@ from copt_service.yaml_input import validated
 
 OnResults = Callable[[Path], None] | None
 MOST_PENDING = 200
-
-
-@contextmanager
-def stop_signals() -> Iterator[Event]:
-    """An event that Ctrl-C, SIGTERM or a closed terminal sets. A second Ctrl-C raises KeyboardInterrupt."""
-    stop = Event()
-
-    def handle(number: int, frame: Any) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        stop.set()
-
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    with ExitStack() as stack:
-        if current_thread() is main_thread():
-            for number in [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (not under_nohup):
-                stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
-        yield stop
 
 
 @dataclass

@@ -1,9 +1,11 @@
 """Our side of a Tune run: the searcher that hands out trials, and the callback that follows and steers them."""
 
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from threading import Event
 from typing import Any
 
@@ -48,7 +50,7 @@ class Queue(Searcher):
 class _Attempt:
     """One process's go at a trial."""
 
-    trial: Trial
+    actor: Any
     moved_at: float = field(default_factory=time.monotonic)
     position: Any = None
     """The counters when they last moved."""
@@ -70,7 +72,7 @@ class Monitor(tune.Callback):
         self.told_of_stop = False
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self.running[trial.trial_id] = attempt = _Attempt(trial)
+        self.running[trial.trial_id] = attempt = _Attempt(trial.temporary_state.ray_actor)
         if self.stop.is_set():
             self._halt(attempt, "stopped")
         else:
@@ -120,7 +122,7 @@ class Monitor(tune.Callback):
                 self._halt(attempt, "stopped")
             if now - attempt.moved_at > self.experiment.resources.stall_s and not attempt.stalled:
                 attempt.stalled = True
-                ray.kill(attempt.trial.temporary_state.ray_actor)
+                ray.kill(attempt.actor)
         if self.running:
             self.busy_at = self.fitted_at = now
         elif now - max(self.busy_at, self.looked_at) > QUIET_S:
@@ -132,7 +134,7 @@ class Monitor(tune.Callback):
     def _halt(self, attempt: _Attempt, status: str) -> None:
         if attempt.halted_as is None:
             attempt.halted_as = status
-            attempt.trial.temporary_state.ray_actor.halt.remote()
+            attempt.actor.halt.remote()
 
     def _crash(self, trial: Trial) -> str:
         """Forget a trial whose process has failed, and say why it did."""
@@ -143,7 +145,10 @@ class Monitor(tune.Callback):
                 f"No progress for {self.experiment.resources.stall_s:g} s: the environment or a runner yields nothing. "
                 "If it is only slow, raise resources.stall_s."
             )
-        return cause_of(trial.get_pickled_error() or trial.get_error() or RuntimeError("Tune gave no cause."))
+        # Callbacks are not given the exception, but Tune has just written it down in this process's own folder.
+        if trial.pickled_error_file:
+            return cause_of(pickle.loads(Path(trial.pickled_error_file).read_bytes()))
+        return cause_of(RuntimeError(Path(trial.error_file).read_text()))
 
     def _explain_wait(self, waiting: list[TrialPlan], now: float) -> None:
         """Nothing is running: say what is awaited, and give up if the nodes for it do not come."""
@@ -152,7 +157,7 @@ class Monitor(tune.Callback):
             self.fitted_at = now
             if not waiting or now - self.busy_at < REMINDER_S / 2:  # a process takes a while to start
                 return
-            message = f"Waiting for {waiting[0].layout} to come free: other jobs may be using the cluster."
+            message = f"Waiting for a trial of {waiting[0].layout} to start: other jobs may hold the resources."
         elif now - self.fitted_at > patience:
             error = (
                 f"No nodes for {waiting[0].layout} came within {patience:g} s. "

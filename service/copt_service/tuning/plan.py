@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -143,7 +144,7 @@ def draft(
 ) -> list[Draft]:
     """The runs of one method with the search's candidate `number`: every task, count of demonstrations and seed."""
     method = method_of(experiment, name, candidate, device)
-    drafts = []
+    resolved, drafts = method.settings(), []
     for task in tasks:
         try:
             method.check(task.spaces, task.has_states)
@@ -158,7 +159,7 @@ def draft(
                 method=name,
                 seed=seed,
                 settings=({"num_demos": count} if swept else {}) | candidate,
-                hyperparameters=method.settings(),
+                hyperparameters=resolved,
             )
             drafts.append(Draft(run, method, task, count))
     return drafts
@@ -183,7 +184,7 @@ def first_drafts(experiment: Experiment, tasks: list[Prepared], device: str) -> 
     search, drafts = experiment.search, []
     each = len(experiment.seeds) * sum(len(task.task.num_demos or [0]) for task in tasks)
     most = 1 if search and search.algorithm == "optuna" else MAX_RUNS + 1
-    tried = {
+    tried: dict[str, list[Candidate]] = {
         name: list(islice(candidates(search, searched(experiment, name)), most)) if search else [{}]
         for name in experiment.method
     }
@@ -197,52 +198,50 @@ def first_drafts(experiment: Experiment, tasks: list[Prepared], device: str) -> 
 
 def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster) -> list[TrialPlan]:
     """Put runs that can be one model into stacks that fit the memory, and give each trial its resources."""
+    if not drafts:
+        return []
     resources, search = experiment.resources, experiment.search
+    largest = max(drafts, key=lambda item: item.size)
+    cluster.check_memory(largest.run.method, largest.size, resources)
     on_gpu = cluster.device(resources) == "cuda"
     stacking = (on_gpu if experiment.stack is None else bool(experiment.stack)) and not (search and search.asha)
+    stack_keys = {key: method.stack_key() for key, method in {id(item.method): item.method for item in drafts}.items()}
     groups: dict[Hashable, list[Draft]] = {}
     for item in drafts:
-        key = (item.task.task.name, item.num_demos, item.method.stack_key()) if stacking else item.run.name
+        key = (item.task.task.name, item.num_demos, stack_keys[id(item.method)]) if stacking else item.run.name
         groups.setdefault(key, []).append(item)
+
     expected = expected_trials(experiment, len(groups))
+    room = int(cluster.run_bytes(resources, expected))
+    spread = on_gpu and not cluster.autoscaling  # over idle GPUs, but not over ones that would have to be hired
+    gpus_each = cluster.total("GPU") // expected // max(1, resources.learners) if spread else 1
     stacks = []
     for group in groups.values():
-        size = max(item.size for item in group)
-        cluster.check_memory(group[0].run.method, size, resources)
-        if type(experiment.stack) is int:
-            most = experiment.stack
-        else:
-            idle_gpus = int(cluster.total("GPU") // expected // max(1, resources.learners))
-            spread = idle_gpus if on_gpu and not cluster.autoscaling else 1
-            most = int(min(cluster.run_bytes(resources, expected) / size, math.ceil(len(group) / max(1, spread))))
-        count = math.ceil(len(group) / max(1, most))
+        most = min(room // max(item.size for item in group), math.ceil(len(group) / max(1, gpus_each)))
+        count = math.ceil(len(group) / max(1, experiment.stack if type(experiment.stack) is int else most))
         stacks += [group[len(group) * i // count : len(group) * (i + 1) // count] for i in range(count)]
-    trials = []
-    for stack in stacks:
-        first, task = stack[0], stack[0].task.task
-        interacts = first.method.interacts
-        # Stacks that were split for memory run one after another, each with the share that it was sized for.
-        layout = cluster.layout(
-            experiment,
-            trials=max(expected, min(len(stacks), int(cluster.total("GPU" if on_gpu else "CPU")))),
-            runs=len(stack),
-            interacts=interacts,
+    # Stacks that were split for memory keep the share of a GPU that they were sized for.
+    together = max(expected, min(len(stacks), int(cluster.total("GPU" if on_gpu else "CPU"))))
+
+    @cache
+    def layout(runs: int, interacts: bool) -> Layout:
+        chosen = cluster.layout(experiment, trials=together, runs=runs, interacts=interacts)
+        cluster.check_fit(chosen, resources)
+        return chosen
+
+    return [
+        TrialPlan(
+            name=first.run.name + (f"+{len(others)}" if others else ""),
+            task=first.task.task.name,
+            num_demos=first.num_demos,
+            env_steps=first.task.task.env_steps * first.method.interacts,
+            interacts=first.method.interacts,
+            eval_every=experiment.evaluation.every or max(1000, first.task.task.env_steps // 10),
+            layout=layout(1 + len(others), first.method.interacts),
+            runs=[item.run for item in (first, *others)],
         )
-        trials.append(
-            TrialPlan(
-                name=first.run.name + (f"+{len(stack) - 1}" if len(stack) > 1 else ""),
-                task=task.name,
-                num_demos=first.num_demos,
-                env_steps=task.env_steps * interacts,
-                interacts=interacts,
-                eval_every=experiment.evaluation.every or max(1000, task.env_steps // 10),
-                layout=layout,
-                runs=[item.run for item in stack],
-            )
-        )
-    for layout in {trial.layout for trial in trials}:
-        cluster.check_fit(layout, resources)
-    return trials
+        for first, *others in stacks
+    ]
 
 
 def expected_trials(experiment: Experiment, known: int) -> int:

@@ -1,5 +1,6 @@
 """Keeps results.json and the MLflow runs in step with what the trials report."""
 
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from copt_service.tracking import Tracker
 from copt_service.tracking.redaction import redact
 from copt_service.tuning.plan import Plan, TrialPlan
 from copt_service.tuning.search import best_settings
+from copt_service.tuning.signals import handled_by
 from copt_service.tuning.tasks import Prepared
 from copt_service.tuning.trial import Report
 
@@ -80,10 +82,10 @@ class Recorder:
         self._changed = True
 
     def update(self, trial: TrialPlan, report: Report) -> None:
-        for run, news in zip(self.of(trial), report.runs or [None] * len(trial.runs), strict=True):
+        for run, news in zip(self.of(trial), report.runs or [{}] * len(trial.runs), strict=True):
             if run["status"] != "running":
                 continue
-            if news is not None:
+            if news:
                 run.update({key: report.counters[key] for key in ("env_steps", "updates", "eval_steps")})
                 run["wall_s"] = report.wall_s
                 for evaluation in news["evaluations"]:
@@ -158,11 +160,15 @@ class Recorder:
         sent = False
         try:
             self.write(now=True)
-            if experiment.report and complete and not stopped and "finished" in statuses:
-                from copt_service.reports.finish import finish_experiment
+            if stopped or not complete:
+                sent = self.tracker.flush(PATIENCE_AFTER_STOP_S)
+            else:
+                with handled_by(signal.default_int_handler):  # nothing is left to lose by leaving at once
+                    if experiment.report and "finished" in statuses:
+                        from copt_service.reports.finish import finish_experiment
 
-                finish_experiment(self.out, self.tracker, videos=experiment.video)
-            sent = self.tracker.flush(PATIENCE_AFTER_STOP_S) if stopped or not complete else self.tracker.flush()
+                        finish_experiment(self.out, self.tracker, videos=experiment.video)
+                    sent = self.tracker.flush()
         finally:
             if not self.write(now=True):  # now with every run's MLflow id
                 self.results["status"] = "failed"

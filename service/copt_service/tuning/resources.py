@@ -17,6 +17,7 @@ MOST_THREADS = 4  # the networks are too small for more to pay
 CORES_PER_GPU_TRIAL = 4
 TRIALS_PER_GPU = 4
 ASSUMED_GPU_GIB = 16
+ASSUMED_HOST_GIB = 64  # an autoscaler need not state its nodes' memory
 NODES_PER_GROUP = 1000  # stands in for an autoscaler group with no upper limit
 
 
@@ -126,7 +127,11 @@ class Cluster:
         """The memory that the runs of one stack may take together."""
         share = self.gpu_share(resources, trials)
         # A snapshot passes through the host's memory a few times over.
-        host = (self.largest("memory") or math.inf) / 4 * (share or 1 / max(1, min(trials, self.largest("CPU"))))
+        host = (
+            (self.largest("memory") or ASSUMED_HOST_GIB * GIB)
+            / 4
+            * (share or 1 / max(1, min(trials, self.largest("CPU"))))
+        )
         return min(host, 0.7 * share * self.gpu_bytes) if share else host
 
     def layout(self, experiment: Experiment, *, trials: int, runs: int, interacts: bool) -> Layout:

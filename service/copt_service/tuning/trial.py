@@ -71,9 +71,9 @@ def algorithm_config(job: Job, demos: Demos | None) -> Any:
     plan, layout = job.plan, job.plan.layout
     env_config = asdict(job.spec)
     timeout_s = 2 * job.resources.stall_s  # the driver's watch comes first, because it can restart the trial
+    config: Any = ImitationConfig()  # RLlib takes fractions of a CPU, though its annotations say int
     return (
-        ImitationConfig()
-        .environment(env_config.pop("id"), env_config=env_config)
+        config.environment(env_config.pop("id"), env_config=env_config)
         .imitation(
             runs=[Run(method=build_method(run.method, run.hyperparameters), seed=run.seed) for run in plan.runs],
             demos=demos,
@@ -107,11 +107,12 @@ def cause_of(error: BaseException) -> str:
     """The error's own words, without Ray's wrapping and traceback."""
     while isinstance(error, RayTaskError) and error.cause is not None:
         error = error.cause
-    if isinstance(error, RayError):
+    if isinstance(error, RayError) and not getattr(error, "actor_init_failed", False):
         return f"A process of the trial was lost ({type(error).__name__}): killed, out of memory, or its node is gone."
     if isinstance(error, ImportError):
         return f"{error} on {platform.node()}. Install it on every node."
-    return (str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")[:2000]
+    text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return (text.strip().splitlines()[-1] if 'File "' in text else text)[:2000]
 
 
 class ImitationTrial(tune.Trainable):
