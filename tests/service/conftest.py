@@ -24,6 +24,7 @@ from copt_service.tracking import open_client
 from copt_service.tracking.store import mlflow_environment
 
 os.environ.update(mlflow_environment())  # before any test module imports MLflow
+os.environ["RAY_worker_niceness"] = "0"  # or a busy machine starves the trials
 COPT = [sys.executable, "-P", "-m", "copt_service"]
 
 
@@ -213,7 +214,7 @@ def slider(tmp_path_factory):
             "pretrain_steps": 20,
             "hyperparameters": {"width": 16, "batch_size": 16},
             "evaluation": {"every": 200, "episodes": 1, "runners": 0},
-            "resources": {"compile": False},
+            "resources": {"compile": False, "cpus": 1},
             "report": False,
         }
         for key, value in keys.items():

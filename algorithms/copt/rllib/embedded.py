@@ -25,6 +25,7 @@ _LEAN = {
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
+    "worker_niceness": 0,  # by default 15, at which any other program starves the training
 }
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 
