@@ -21,7 +21,7 @@ listening = {c.laddr.ip for p in ours for c in p.net_connections() if c.status =
 assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}, listening
 print(*[process.pid for process in ours])
 """
-RUN = "copt run quickstart env_steps=1000 pretrain_steps=20 evaluation.episodes=1 resources.compile=false"
+RUN = "copt run quickstart env_steps=500 pretrain_steps=20 evaluation.episodes=1 resources.cpus=1"
 SERVE = """
 copt serve > serve.log & head=$!
 until grep -q Ctrl-C serve.log; do kill -0 $head; sleep 1; done

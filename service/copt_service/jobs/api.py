@@ -43,7 +43,7 @@ class JobsApi:
 
         try:
             if not self._client:
-                logging.getLogger("ray").setLevel(logging.ERROR)
+                logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
                 # Ray lets this variable, and then RAY_ADDRESS, overrule the address that it is given.
                 with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self._url.geturl()):
                     self._client = JobSubmissionClient(headers=dict(self._headers))

@@ -235,14 +235,15 @@ class Jobs:
 
 
 def _job(details: "JobDetails") -> Job:
+    metadata = details.metadata or {}
     status = {"SUCCEEDED": "finished"}.get(details.status.value, details.status.value.lower())
     # Where the driver has ended by itself, Ray's message only repeats the log.
     explained = status != "failed" or (details.driver_exit_code or -1) > 0
     return Job(
-        id=details.metadata["copt.job"],
-        name=details.metadata["copt.name"],
+        id=metadata["copt.job"],
+        name=metadata["copt.name"],
         status=status,
-        started_s=details.start_time / 1000,
-        submission_id=details.submission_id,
+        started_s=(details.start_time or 0) / 1000,
+        submission_id=str(details.submission_id),
         message="" if explained else (details.message or "").partition(", last available logs")[0],
     )

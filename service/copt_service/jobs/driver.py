@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from copt.cache import cache_dir
 from copt.errors import InputError
@@ -56,7 +57,9 @@ def _run(request: Request, folder: Path) -> int:
     from copt_service.tuning import resume_experiment, run_experiment
 
     out, overrides = folder / "out", request.resume or []
-    settings = request.experiment | {"code": None}  # Ray has put the user's modules on every node's path
+    settings: dict[str, Any] = request.experiment | {
+        "code": None
+    }  # Ray has put the user's modules on every node's path
     tasks = overridden(settings, []).each_task()
     with connect():
         check_nodes([asdict(task.spec) for task in tasks])

@@ -1,7 +1,7 @@
 """What a job is asked to do. It travels as a file, so no text of the user's ever meets a shell."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ class Request:
     """For each task that has a file of demonstrations, that file's SHA-256."""
     resume: list[str] | None = None
     """The overrides of a resumed job; None when it is first submitted."""
-    version: int = field(default=VERSION)
+    version: int = VERSION
 
     def write(self, bundle: Path) -> None:
         (bundle / FOLDER).mkdir(exist_ok=True)

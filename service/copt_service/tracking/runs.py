@@ -127,7 +127,8 @@ class Runs:
                 self._client.create_logged_model(self._experiment, MODEL_NAME, run_id, {"copt.digest": digest})
             ]
             self._client.log_model_artifacts(model.model_id, scratch)
-        if not any(old.model_id == model.model_id for old in self._client.get_run(run_id).outputs.model_outputs):
+        outputs = self._client.get_run(run_id).outputs
+        if not outputs or model.model_id not in {output.model_id for output in outputs.model_outputs}:
             self._client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=0)])
         self._client.finalize_logged_model(model.model_id, "READY")
 

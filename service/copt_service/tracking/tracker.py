@@ -116,7 +116,7 @@ class Tracker:
 
 def _as_text(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Nested settings as flat text, `a.b`, without credentials."""
-    flat = {}
+    flat: dict[str, str] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
             flat |= _as_text(value, f"{prefix}{name}.")
