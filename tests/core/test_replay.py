@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from copt.core.batch import Rows
+from copt.core.batch import ABSORBED, Rows
 from copt.core.replay import Replay
 from copt.core.scaling import Scaling
 from copt.methods import build_method
@@ -48,8 +48,8 @@ def test_only_a_termination_adds_an_absorbing_row():
     table.add(Rows.join([rows(5, 2), rows(5, 2, run=1, terminated=True)]))
     assert table.written[0].tolist() == [2, 3]
     ended = table[table.starts[0, 1:, None] + torch.arange(3)]
-    assert ended.obs[0].tolist() == [[5, 0], [6, 0], [0, 1]]
-    assert ended.next_obs[0].tolist() == [[6, 0], [0, 1], [0, 1]]
+    assert ended.obs[0].tolist() == [[5, 0], [6, 0], [0, ABSORBED]]
+    assert ended.next_obs[0].tolist() == [[6, 0], [0, ABSORBED], [0, ABSORBED]]
     np.testing.assert_allclose(ended.action.flatten(), [0.4, 0.4, 0], atol=1e-6)
 
 

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 
+ABSORBED = 10.0
+"""The absorbing state's flag. It lies far from every real state, so that no gradient penalty blurs the two."""
+
+
 class Rows(NamedTuple):
     """N transitions in time order and in the environment's units."""
 

@@ -154,9 +154,9 @@ class Method(Settings):
         discount = last.discount * gamma**length
         if reward is None:
             reward = torch.zeros_like(discount)
-        elif ctx.nets.architecture.absorbing:  # the absorbing state pays for ever, which needs no bootstrapping
-            absorbed = first.obs[..., -1] > 0
-            reward, discount = torch.where(absorbed, reward / (1 - gamma), reward), discount * ~absorbed
+        else:  # the absorbing state pays for ever, which needs no bootstrapping
+            reward = ctx.nets.unless_absorbed(first.obs, reward, reward / (1 - gamma))
+            discount = ctx.nets.unless_absorbed(first.obs, discount, 0.0)
         return first._replace(next_obs=last.next_obs, reward=reward, discount=discount)
 
     def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor | None:
@@ -183,12 +183,9 @@ class Method(Settings):
         """The policy, a differentiable action and its log-density. The absorbing state has one action only."""
         policy = ctx.nets.policy(obs)
         action, log_prob = policy.rsample(ctx.rng.uniform(*policy.logits.shape[1:]))
-        log_prob = self.regulariser(ctx, obs, action, log_prob)
-        if ctx.nets.architecture.absorbing:
-            absorbed = obs[..., -1:]
-            first = torch.arange(action.shape[-1], device=obs.device) < ctx.nets.discrete
-            action, log_prob = action * (1 - absorbed) + first * absorbed, log_prob * (1 - absorbed[..., 0])
-        return policy, action, log_prob
+        log_prob = ctx.nets.unless_absorbed(obs, self.regulariser(ctx, obs, action, log_prob), 0.0)
+        rest = torch.arange(action.shape[-1], device=obs.device) < ctx.nets.discrete  # zero, or the first choice
+        return policy, ctx.nets.unless_absorbed(obs, action, rest), log_prob
 
     def soft_value(self, ctx: Context, critic: nn.Module, obs: Tensor, action: Tensor, log_prob: Tensor) -> Tensor:
         """Q(s, a) - α·log π(a|s), where Q lies `pessimism` of the way from the heads' mean to their minimum."""

@@ -15,6 +15,7 @@ from copt.cache import cache_dir
 from copt.core.draws import Draws, derive_seed
 
 BLOCKS_PER_DRAW = 32
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def can_compile(device: torch.device) -> bool:
@@ -69,10 +70,12 @@ class Kernel:
 
         `torch.compile` cannot take the step as written, since it has no double backward for gradient penalties.
         """
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("kernels")))
         from torch import _inductor
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
         from torch.fx.experimental.proxy_tensor import make_fx
 
+        if os.environ.get(CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():  # torch sets it on import
+            os.environ[CACHE_VARIABLE] = str(cache_dir("kernels"))
         count = len(arguments)
 
         def flat(tensors: list[Tensor]) -> list[Tensor]:
@@ -85,9 +88,11 @@ class Kernel:
         for slot in slots:
             if not slot.users:
                 graph.graph.erase_node(slot)
+        for node in graph.graph.nodes:
+            node.meta.clear()  # shapes from tracing, which the compiler works out again in its own way
         graph.recompile()
         with torch.no_grad():
-            options = {"size_asserts": False, "fx_graph_cache": True}
+            options = {"size_asserts": False, "fx_graph_cache": True, "cpp_wrapper": arguments[0].is_cpu}
             compiled: Any = _inductor.compile(graph, [*arguments, *state], options)
         return lambda *inputs: compiled(*inputs, *state)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from copt.core.batch import Batch, Rows
+from copt.core.batch import ABSORBED, Batch, Rows
 from copt.core.scaling import Scaling
 
 REPLAY, ROLLOUTS = 0, 1
@@ -49,7 +49,8 @@ class Replay:
             return table, rows.run
         loops = torch.zeros(int(rows.terminated.sum()), table.shape[1])
         loop = self._columns(loops)
-        loop.obs[:, -1] = loop.next_obs[:, -1] = loop.discount[:] = 1
+        loop.obs[:, -1] = loop.next_obs[:, -1] = ABSORBED
+        loop.discount.fill_(1)
         loop.action[:, 0] = scaling.architecture.spaces.discrete
         loop.expert.fill_(expert)
         batch.next_obs[torch.tensor(rows.terminated)] = loop.obs

@@ -24,6 +24,12 @@ class Networks(nn.Module):
         for name, network in networks.items():
             self.add_module(name, network)
 
+    def unless_absorbed(self, obs: Tensor, values: Tensor, otherwise: Tensor | float) -> Tensor:
+        """`values` [runs, B, ...], but `otherwise` on rows whose `obs` is the absorbing state."""
+        if not self.architecture.absorbing:
+            return values
+        return torch.where(obs[..., -1:] > 0 if values.ndim == 3 else obs[..., -1] > 0, otherwise, values)
+
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name)
 

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from copt.core.batch import Batch
 from copt.core.losses import density_reward_loss, discriminator_loss, per_row
 from copt.core.method import Method
-from copt.core.networks import Architecture, Scorer
+from copt.core.networks import Architecture, Constant, Scorer
 from copt.core.optimisers import Rule, track
 from copt.core.settings import Count, Period, Scalar, Share, Weight
 from copt.core.steps import Context, Networks, Step
@@ -19,6 +18,7 @@ from copt.spaces import Spaces
 
 REWARD_FLOOR = -5.0
 LOGIT_LIMIT = 10.0
+LEVEL_RATE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,46 +50,61 @@ class DensityReward(Method):
         track(nets.density, nets.policy, self.pretrain_reward)
 
     def log_density(self, nets: Networks, batch: Batch) -> Tensor:
-        log_prob = nets.density(batch.obs).log_prob(batch.action)
+        log_prob = nets.unless_absorbed(batch.obs, nets.density(batch.obs).log_prob(batch.action), 0.0)
         return log_prob / batch.action.shape[-1] if self.per_dimension and not nets.discrete else log_prob
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
         return self.log_density(nets, batch)
 
+    def contrast_densities(self, ctx: Context) -> tuple[Tensor, Tensor]:
+        expert, policy = self.log_density(ctx.nets, ctx.contrast(self.reward_rows, newest=self.recent_rows)).chunk(2, 1)
+        return expert, policy
+
     def density_loss(self, ctx: Context) -> Tensor:
-        rows = ctx.contrast(self.reward_rows, newest=self.recent_rows)
-        expert, policy = self.log_density(ctx.nets, rows).chunk(2, 1)
-        return density_reward_loss(expert, policy, self.beta, REWARD_FLOOR)
+        return density_reward_loss(*self.contrast_densities(ctx), self.beta, REWARD_FLOOR)
+
+    def density_moves(self) -> dict[str, Rule]:
+        return {"density": Rule(self.density_rate, weight_decay=self.density_decay)}
 
     def reward_steps(self) -> list[Step]:
-        moves = {"density": Rule(self.density_rate, weight_decay=self.density_decay)}
-        return [Step("density", self.density_loss, moves, self.reward_every, on_batch=False, beside=True)]
+        return [Step("density", self.density_loss, self.density_moves(), self.reward_every, on_batch=False, beside=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoptAil(DensityReward):
     """Departs from the paper: the reward adds a discriminator f(s, s'), and the actor keeps a cloning term."""
 
-    reward_networks = ("density", "discriminator")
+    reward_networks = ("density", "level", "discriminator")
 
     density_weight: Scalar = 1.0
     discriminator_rate: Scalar = 1e-3
     penalty_weight: Weight = 0.5
     bc_weight: Weight = 1.0
-    positive: Share = 0.0
-    discriminator_weight: Scalar = 1.0
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
-        discriminator = Scorer(runs, 2 * architecture.features, self.width)
-        return super().networks(runs, architecture) | {"discriminator": discriminator}
+        own = {"discriminator": Scorer(runs, 2 * architecture.features, self.width), "level": Constant(runs)}
+        return super().networks(runs, architecture) | own
 
     def move(self, batch: Batch) -> Tensor:
         return torch.cat((batch.obs, batch.next_obs), -1)
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
+        density = self.log_density(nets, batch).clamp(min=REWARD_FLOOR)
+        if nets.architecture.absorbing:
+            # The level of log q is arbitrary, and must not decide whether ending pays. So doing as well as the expert
+            # earns what the absorbing state does and no more, and the discriminator alone judges the ending.
+            density = nets.unless_absorbed(batch.obs, (density - nets.level.value[:, None]).clamp(max=0), 0.0)
         logit = nets.discriminator(self.move(batch)).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
-        logit = torch.lerp(logit, softplus(logit), per_row(self.positive)) * per_row(self.discriminator_weight)
-        return per_row(self.density_weight) * self.log_density(nets, batch).clamp(min=REWARD_FLOOR) + logit
+        return per_row(self.density_weight) * density + logit
+
+    def density_loss(self, ctx: Context) -> Tensor:
+        """Adds a term that makes `level` a running mean of the expert's log q."""
+        expert, policy = self.contrast_densities(ctx)
+        gap = ctx.nets.level.value - expert.detach().clamp(min=REWARD_FLOOR).mean(-1)
+        return density_reward_loss(expert, policy, self.beta, REWARD_FLOOR) + gap.square() / 2
+
+    def density_moves(self) -> dict[str, Rule]:
+        return super().density_moves() | {"level": Rule(LEVEL_RATE, "sgd")}
 
     def discriminator_loss(self, ctx: Context) -> Tensor:
         moves = self.move(ctx.contrast(self.reward_rows, newest=self.recent_rows))

@@ -70,7 +70,8 @@ class Csil(Method):
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
         log_prob, size = nets.density(batch.obs).log_prob(batch.action), batch.action.shape[-1]
-        return log_prob + log(size) if nets.discrete else log_prob / size + log(2)
+        ratio = log_prob + log(size) if nets.discrete else log_prob / size + log(2)
+        return nets.unless_absorbed(batch.obs, ratio, 0.0)
 
     def density_loss(self, ctx: Context) -> Tensor:
         expert, policy = self.reward(ctx.nets, ctx.contrast(self.reward_rows)).chunk(2, 1)

@@ -21,7 +21,7 @@ from copt.spaces import Spaces
 class IqLearn(Method):
     """L = -E_E[ρ] + (value term) + w·E[ρ²], with ρ = Q(s, a) - γ(1 - d)V(s'). The paper's 1/(4c) is w."""
 
-    value_term: Literal["value", "value_expert", "v0"] = "value"
+    value_term: Literal["value", "value_expert", "v0"] = "v0"
     residual_weight: Scalar = 0.5
     offline_updates: Count = 0
     """If positive, the method takes this many updates on the demonstrations alone and never interacts."""
@@ -70,7 +70,7 @@ class DiscreteIqLearn(IqLearn):
     def value(self, ctx: Context, critic: nn.Module, obs: Tensor) -> Tensor:
         q, alpha = critic(obs).logits, per_row(self.alpha)
         soft = alpha * (q / per_row(alpha)).logsumexp(-1)
-        return torch.where(obs[..., -1] > 0, q[..., 0], soft) if ctx.nets.architecture.absorbing else soft
+        return ctx.nets.unless_absorbed(obs, soft, q[..., 0])
 
     @torch.no_grad()
     def copy_critic(self, ctx: Context) -> None:
@@ -82,7 +82,7 @@ class DiscreteIqLearn(IqLearn):
         return Step("actor", self.copy_critic, every=self.actor_every, on_batch=False)
 
 
-_default, _paper = IqLearn(), IqLearn(**PUBLISHED)
+_default, _paper = IqLearn(), IqLearn(**PUBLISHED, value_term="value")
 METHODS = {
     "iq-learn": _default,
     "iq-learn-paper": _paper,
