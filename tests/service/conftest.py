@@ -24,7 +24,7 @@ from copt_service.tracking import open_client
 from copt_service.tracking.store import mlflow_environment
 
 os.environ.update(mlflow_environment())  # before any test module imports MLflow
-os.environ["RAY_worker_niceness"] = "0"  # or a busy machine starves the trials
+os.environ.update(RAY_worker_niceness="0")  # or a busy machine starves the trials
 COPT = [sys.executable, "-P", "-m", "copt_service"]
 
 
