@@ -1,6 +1,6 @@
 """What a learner needs to know about an environment's observations and actions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -17,7 +17,7 @@ class Spaces:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Spaces":
-        return cls(**fields | {"low": tuple(fields["low"]), "high": tuple(fields["high"])})
+        return replace(cls(**fields), low=tuple(fields["low"]), high=tuple(fields["high"]))
 
     @property
     def discrete(self) -> bool:

@@ -101,7 +101,7 @@ def test_the_ablations_differ_only_in_what_is_pretrained(name, different):
 
 
 def test_a_run_that_diverges_leaves_the_rest_of_its_stack_alone():
-    stack = trained([tiny("copt-ail", critic_rate=1e9, weight_decay=1e9), tiny("copt-ail")], seeds=(1, 0))
+    stack = trained([tiny("copt-ail", density_rate=1e9, density_decay=1e9), tiny("copt-ail")], seeds=(1, 0))
     assert stack.errors[0].startswith("diverged")
     assert stack.errors[1] is None
     np.testing.assert_allclose(curve(stack, 1), curve(plain("copt-ail")))

@@ -124,7 +124,7 @@ def test_discrete_iq_learn_without_its_penalty_is_cloning():
 
 def test_iq_learns_value_term_telescopes_on_an_exact_occupancy():
     """A start leads to a state that loops. At γ = 3/4 the occupancy is one row of the first to three of the second."""
-    settings = {"residual_weight": 0, "gamma": 0.75, "tau": 0, "absorbing": False}
+    settings = {"residual_weight": 0, "gamma": 0.75, "tau": 0, "absorbing": False, "value_term": "value"}
     bench = Bench("iq-learn", slide(discrete=True), **settings)
     start, loop, ones = torch.tensor([[[1.0, 0]]]), torch.tensor([[[-2.0, 0]]]), torch.ones(1, 4)
     obs, action = torch.cat([start, loop, loop, loop], 1), torch.eye(3)[[0] * 4][None]
@@ -204,8 +204,8 @@ def test_the_authors_ablation_bounds_its_reward_and_target():
 
 
 def test_csils_reward_is_zero_for_a_uniform_density_and_its_soft_optimum_is_that_density():
-    bench = Bench("csil", slide(discrete=True))
-    obs = torch.randn(1, 5, 1, 3, generator=torch.Generator().manual_seed(0)).expand(-1, -1, 3, -1).flatten(1, 2)
+    bench = Bench("csil", slide(discrete=True), absorbing=False)
+    obs = torch.randn(1, 5, 1, 2, generator=torch.Generator().manual_seed(0)).expand(-1, -1, 3, -1).flatten(1, 2)
     every_pair = bench.batch()._replace(obs=obs, action=torch.eye(3).repeat(5, 1)[None])
     reward = bench.method.reward(bench.nets, every_pair).detach().view(5, 3).numpy()
     kernel, value = np.random.default_rng(0).dirichlet(np.ones(5), (5, 3)), np.ones(5)

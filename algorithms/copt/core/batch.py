@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
 ABSORBED = 10.0
 """The absorbing state's flag. It lies far from every real state, so that no gradient penalty blurs the two."""
 

@@ -108,11 +108,8 @@ class Method(Settings):
 
     def pretraining(self) -> list[Phase]:
         def loss(ctx: Context) -> Tensor:
-            batch = ctx.replay[ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)]
-            if used(self.pretrain_noise):
-                noise = per_row(per_row(self.pretrain_noise)) * ctx.rng.normal(*batch.obs.shape[1:])
-                batch = batch._replace(obs=batch.obs + noise)
-            return self.cloning_loss(ctx, batch)
+            index = ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)
+            return self.cloning_loss(ctx, ctx.replay[index])
 
         if not (used(self.pretrain_policy) and self.pretrain_steps):
             return []
@@ -230,7 +227,7 @@ class Method(Settings):
     # Steps
 
     def rule(self, rate: PerRun, schedule: Callable[[Tensor], Tensor] | None = None) -> Rule:
-        return Rule(rate, "optimistic" if self.optimistic else "adam", self.weight_decay, schedule)
+        return Rule(rate, "optimistic" if self.optimistic else "adam", schedule=schedule)
 
     def reward_steps(self) -> list[Step]:
         """Steps that train the reward between updates."""

@@ -92,8 +92,11 @@ class Kernel:
             node.meta.clear()  # shapes from tracing, which the compiler works out again in its own way
         graph.recompile()
         with torch.no_grad():
-            options = {"size_asserts": False, "fx_graph_cache": True, "cpp_wrapper": arguments[0].is_cpu}
-            compiled: Any = _inductor.compile(graph, [*arguments, *state], options)
+            # A C++ wrapper cuts a CPU's call overhead; on a GPU, the captured graph removes it.
+            options = {"config_patches": {"size_asserts": False, "cpp_wrapper": arguments[0].is_cpu}}
+            compiled = _inductor.standalone_compile(
+                graph, [*arguments, *state], dynamic_shapes="from_example_inputs", options=options
+            )
         return lambda *inputs: compiled(*inputs, *state)
 
 

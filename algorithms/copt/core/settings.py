@@ -1,6 +1,6 @@
 """The hyperparameters that every method has, and how several runs' values become one stack's."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_type_hints
@@ -58,7 +58,6 @@ class Settings:
     pretrain_steps: Count = 3000
     pretrain_rate: Scalar = 1e-3
     pretrain_batch: Size = 256
-    pretrain_noise: Weight = 0.0
 
     # Critic
     critics: Annotated[int, Range(1, 16)] = 2
@@ -72,7 +71,6 @@ class Settings:
     tau: Annotated[float, Range(0, 1, stacks=True, gates=True)] = 0.05
     target_every: Period = 2
     target_clip: Weight = 0.0
-    weight_decay: Scalar = 0.0
 
     # Actor
     actor_rate: Scalar = 1.5e-3
@@ -91,7 +89,6 @@ class Settings:
     random_steps: Count = 0
     round_steps: Size = 50
     replay_size: Annotated[int, Range(1, 1 << 24)] = 500_000
-    sticky_noise: Share = 0.0
     cut_share: Share = 0.75
     cut_steps: Annotated[int, Range(1, 1e9, stacks=True)] = 250
     expert_resets: Share = 0.0
@@ -107,7 +104,7 @@ class Settings:
         """Every hyperparameter, as JSON values."""
         return {key: value for key, value in asdict(self).items() if key != "name"}
 
-    def stack_key(self) -> Hashable:
+    def stack_key(self) -> tuple[Any, ...]:
         """Equal for methods that can be trained as one model."""
         key = self.settings()
         for name, allowed in self.ranges().items():

@@ -53,13 +53,13 @@ def hyperparameters(name: str) -> list[str]:
 
 
 @cache
-def _adapter(kind: type, key: str) -> TypeAdapter:
-    return TypeAdapter(get_type_hints(kind)[key])
+def _adapter(method: Method, key: str) -> TypeAdapter:
+    return TypeAdapter(get_type_hints(type(method))[key])
 
 
 def _checked(method: Method, key: str, value: Any) -> Any:
     try:
-        value = _adapter(type(method), key).validate_python(value)
+        value = _adapter(method, key).validate_python(value)
     except ValidationError as error:
         raise InputError(f"The hyperparameter {key} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
     allowed = method.ranges().get(key)
@@ -78,4 +78,5 @@ def build_method(name: str, overrides: Mapping[str, Any] | None = None, *, devic
         given[key] = _checked(method, key, value)
     published = name.endswith("-paper")
     size = given.get("size", "small" if device == "cpu" and not published else "full")
-    return replace(method, **(SMALL if size == "small" else {}) | given | {"name": name, "size": size})
+    changes: dict[str, Any] = (SMALL if size == "small" else {}) | given | {"name": name, "size": size}
+    return replace(method, **changes)

@@ -1,6 +1,7 @@
 """CoPT-AIL: one behavioural-cloning fit starts both the policy and the reward, which is then trained adversarially."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ LEVEL_RATE = 0.1
 class DensityReward(Method):
     """The reward r = log q(a|s) / m, where q is a second copy of the policy network."""
 
-    reward_networks = ("density",)
+    reward_networks: ClassVar[tuple[str, ...]] = ("density",)
 
     pretrain_policy: Share = 1.0
     pretrain_reward: Share = 1.0
@@ -67,7 +68,9 @@ class DensityReward(Method):
         return {"density": Rule(self.density_rate, weight_decay=self.density_decay)}
 
     def reward_steps(self) -> list[Step]:
-        return [Step("density", self.density_loss, self.density_moves(), self.reward_every, on_batch=False, beside=True)]
+        return [
+            Step("density", self.density_loss, self.density_moves(), self.reward_every, on_batch=False, beside=True)
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

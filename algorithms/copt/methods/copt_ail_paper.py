@@ -33,8 +33,12 @@ class CoptAilPaper(DensityReward, AuthorsCloning):
     """The paper's method has no more than its reward and its cloning loss."""
 
 
-_paper = CoptAilPaper(
-    **AUTHORS | {"critics": 2, "batch_size": 256, "expert_share": 0.2, "actor_every": 2},
+_paper = replace(
+    CoptAilPaper(**AUTHORS),
+    critics=2,
+    batch_size=256,
+    expert_share=0.2,
+    actor_every=2,
     density_rate=1e-5,
     density_decay=1e-4,
     reward_every=20,

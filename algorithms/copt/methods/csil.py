@@ -1,6 +1,6 @@
 """CSIL (Watson et al., 2023): the cloned policy's log-ratio to a uniform prior is the reward, and then is refined."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log
 
 import torch
@@ -101,8 +101,10 @@ class Csil(Method):
 
 METHODS = {
     "csil": Csil(),
-    "csil-paper": Csil(
-        **PUBLISHED | {"policy_head": "stationary", "actor_rate": 3e-4},
+    "csil-paper": replace(
+        Csil(**PUBLISHED),
+        policy_head="stationary",
+        actor_rate=3e-4,
         pretrain_steps=25_000,
         reward_batch=256,
         critic_pretrain_steps=5000,

@@ -1,7 +1,7 @@
 """DAC (Kostrikov et al., 2019): off-policy GAIL with absorbing states. Departs from the paper: SAC, not TD3."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.nn.functional import softplus
@@ -48,7 +48,7 @@ class Dac(Method):
         return [Step("discriminator", self.reward_loss, moves, self.reward_every, on_batch=False, beside=True)]
 
 
-_published = {
+_published: dict[str, Any] = {
     "absorbing": True,
     "critics": 2,
     "batch_size": 100,

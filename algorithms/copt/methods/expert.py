@@ -1,7 +1,7 @@
 """Reinforcement learning on the true reward, to make experts. No other method is given that reward."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ class Expert(Method):
         return [*noise, *super().steps()]
 
 
-_drq = {
+_drq: dict[str, Any] = {
     "width": 1024,
     "policy_head": "noisy",
     "policy_trunk": 50,

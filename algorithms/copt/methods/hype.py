@@ -1,6 +1,7 @@
 """HyPE (Ren et al., 2024): FILTER's loop, with expert rows in each batch in place of expert resets."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from copt.core.losses import PerRun
 from copt.core.settings import Count, Share
@@ -23,5 +24,10 @@ class Hype(Filter):
         return self.expert_share * (1 - 0.5 * early - 0.45 * late)
 
 
-_published = {"expert_share": 0.2, "cycle_steps_for_critic": 10_000, "reward_rate": 8e-4, "fading_share": True}
+_published: dict[str, Any] = {
+    "expert_share": 0.2,
+    "cycle_steps_for_critic": 10_000,
+    "reward_rate": 8e-4,
+    "fading_share": True,
+}
 METHODS = {"hype": Hype(), "hype-paper": Hype(**PUBLISHED_FILTER | _published)}

@@ -33,7 +33,7 @@ class IqLearn(Method):
         return not self.offline_updates
 
     def for_spaces(self, spaces: Spaces) -> Method:
-        return DiscreteIqLearn(**asdict(self) | {"average_rate": 0.0}) if spaces.discrete else self
+        return replace(DiscreteIqLearn(**asdict(self)), average_rate=0.0) if spaces.discrete else self
 
     def share_of_expert(self, ctx: Context) -> PerRun:
         return self.expert_share if self.interacts else 1.0

@@ -1,6 +1,6 @@
 """PPIL (Viano et al., 2022), deep variant: reward and critic descend one logistic Bellman objective together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -57,9 +57,5 @@ class Ppil(Method):
         return Step("critic", self.critic_loss, moves, repeats=self.inner_steps)
 
 
-METHODS = {
-    "ppil": Ppil(),
-    "ppil-paper": Ppil(
-        **PUBLISHED | {"tau": 0.0}, bellman_rows="expert", critic_penalty=0.5, reward_rate=3e-4, inner_steps=20
-    ),
-}
+_paper = replace(Ppil(**PUBLISHED), tau=0.0, bellman_rows="expert", kappa=1.0, critic_penalty=0.5)
+METHODS = {"ppil": Ppil(), "ppil-paper": replace(_paper, reward_rate=3e-4, inner_steps=20)}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-SMALL: dict[str, Any] = {"width": 128, "batch_size": 128, "updates_per_step": 0.5, "round_steps": 200}
+SMALL: dict[str, Any] = {"width": 128, "batch_size": 128, "updates_per_step": 1.0, "round_steps": 100}
 """What `size: small`, the default on a CPU, changes in every method that is not a published form."""
 
 PUBLISHED: dict[str, Any] = {
@@ -20,7 +20,6 @@ PUBLISHED: dict[str, Any] = {
     "critic_rate": 3e-4,
     "tau": 0.005,
     "target_every": 1,
-    "weight_decay": 0.0,
     "actor_rate": 3e-5,
     "actor_every": 1,
     "actor_delay": 0.0,
@@ -28,11 +27,9 @@ PUBLISHED: dict[str, Any] = {
     "bc_weight": 0.0,
     "saturation_weight": 0.0,
     "average_rate": 0.0,
-    "pretrain_noise": 0.0,
     "updates_per_step": 1.0,
     "learning_starts": 1280,
     "round_steps": 20,
-    "sticky_noise": 0.0,
     "cut_share": 0.0,
 }
 """The plain SAC on which IQ-Learn, PPIL and OPT-AIL were published, with all of our additions switched off."""

@@ -1,6 +1,6 @@
 """SQIL (Reddy et al., 2020): reward 1 on the expert's rows and 0 on the learner's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -16,4 +16,4 @@ class Sqil(Method):
         return batch.expert
 
 
-METHODS = {"sqil": Sqil(), "sqil-paper": Sqil(**PUBLISHED | {"critics": 2})}
+METHODS = {"sqil": Sqil(), "sqil-paper": replace(Sqil(**PUBLISHED), critics=2)}

@@ -7,6 +7,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EPISODE_RETURN_MEAN, EVALUATION_RESULTS
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as LIFETIME_STEPS
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from copt.core.policy import Policy
 from copt.methods.learned_reward import LearnedReward
@@ -23,6 +24,7 @@ SNAPSHOT = "snapshot"
 
 class Imitation(Algorithm):
     config: ImitationConfig
+    metrics: MetricsLogger
 
     @classmethod
     def get_default_config(cls) -> ImitationConfig:

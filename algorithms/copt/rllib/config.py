@@ -18,6 +18,8 @@ from copt.rllib.module import ImitationModule
 from copt.rllib.runner import ImitationRunner, env_spec
 from copt.training.plan import Plan, Run
 
+UNCHANGED: Any = NotProvided
+
 
 class ImitationConfig(AlgorithmConfig):
     """Hyperparameters go in `imitation(hyperparameters=...)`; RLlib's `training(...)` options are refused."""
@@ -35,7 +37,7 @@ class ImitationConfig(AlgorithmConfig):
         self.threads: int | None = None
         self.iteration_s = 2.0
 
-        self.env_runner_cls = ImitationRunner
+        self.env_runner_cls: Any = ImitationRunner
         self.num_env_runners = 0
         self.sample_timeout_s = 600.0
         self.evaluation_sample_timeout_s = 3600.0
@@ -45,16 +47,16 @@ class ImitationConfig(AlgorithmConfig):
     def imitation(
         self,
         *,
-        method: str = NotProvided,
-        hyperparameters: Mapping[str, Any] = NotProvided,
-        demos: Demos | str | Path | None = NotProvided,
-        num_demos: int | None = NotProvided,
-        env_steps: int = NotProvided,
-        eval_every: int | None = NotProvided,
-        runs: Sequence[Run] | None = NotProvided,
-        compile: bool | None = NotProvided,
-        threads: int | None = NotProvided,
-        iteration_s: float = NotProvided,
+        method: str = UNCHANGED,
+        hyperparameters: Mapping[str, Any] = UNCHANGED,
+        demos: Demos | str | Path | None = UNCHANGED,
+        num_demos: int | None = UNCHANGED,
+        env_steps: int = UNCHANGED,
+        eval_every: int | None = UNCHANGED,
+        runs: Sequence[Run] | None = UNCHANGED,
+        compile: bool | None = UNCHANGED,
+        threads: int | None = UNCHANGED,
+        iteration_s: float = UNCHANGED,
     ) -> Self:
         """Set what to learn, and from what.
 
@@ -71,7 +73,7 @@ class ImitationConfig(AlgorithmConfig):
             iteration_s: Roughly how long one `train()` lasts. It never changes what is learned.
         """
         for name, value in list(locals().items()):
-            if name != "self" and value is not NotProvided:
+            if name != "self" and value is not UNCHANGED:
                 setattr(self, name, value)
         return self
 

@@ -25,12 +25,15 @@ def average_over_learners(gradients: Sequence[Tensor]) -> list[Tensor]:
 
 
 class ImitationLearner(TorchLearner):
+    config: Any
+
     def start(self, plan: Plan) -> None:
         """Allocate the agent. The demonstrations come this way, not in the config that every runner gets too."""
         if self.config.threads:
             torch.set_num_threads(self.config.threads)
         team = Team(dist.get_rank(), average_over_learners) if self.config.num_learners > 1 else None
-        self.agent = plan.agent(torch.device(self.device), self.module[DEFAULT_MODULE_ID].unwrapped().nets, team)
+        module: Any = self.module[DEFAULT_MODULE_ID].unwrapped()
+        self.agent = plan.agent(torch.device(self.device), module.nets, team)
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         """The agent owns its optimisers."""
@@ -51,7 +54,8 @@ class Learners:
         self._each(lambda learner: learner.start(plan))
 
     def _each(self, function: Any, *, first_only: bool = False) -> Any:
-        results = self.group.foreach_learner(function, healthy_only=False, remote_actor_ids=[0] if first_only else None)
+        ids: Any = [0] if first_only else None
+        results = self.group.foreach_learner(function, healthy_only=False, remote_actor_ids=ids)
         for result in results:
             if not result.ok:
                 raise result.get()

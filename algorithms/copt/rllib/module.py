@@ -13,6 +13,8 @@ from copt.core.scaling import Scaling
 class ImitationModule(TorchRLModule, InferenceOnlyAPI):
     """`model_config` holds the `runs` and `spaces`. Acting is by the first run, in the environment's units."""
 
+    model_config: Any
+
     def setup(self) -> None:
         runs, spaces = self.model_config["runs"], self.model_config["spaces"]
         method = runs[0].method

@@ -48,14 +48,10 @@ class Stream:
     cut_share: float
     cut_steps: int
     expert_resets: float
-    sticky_noise: float
 
     def noise(self, env_steps: int, steps: int, width: int) -> np.ndarray:
-        """Uniforms for the round from `env_steps`. Each step repeats the last one's with chance `sticky_noise`."""
-        uniform = np.random.default_rng(derive_seed(self.seed, self.name, env_steps)).random(
-            (steps, width + 1), np.float32
-        )
-        return uniform[np.maximum.accumulate(np.arange(steps) * (uniform[:, 0] >= self.sticky_noise)), 1:]
+        """Uniforms for the round that starts at `env_steps`."""
+        return np.random.default_rng(derive_seed(self.seed, self.name, env_steps)).random((steps, width), np.float32)
 
 
 @dataclass(frozen=True)

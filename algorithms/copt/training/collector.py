@@ -18,7 +18,7 @@ class Collector:
     def _stream(self, run: int, env: int, for_reward: bool) -> Stream:
         method, seed = self.plan.runs[run].method, self.plan.runs[run].seed
         name, resets = (f"reward{env}", 0.0) if for_reward else (f"env{env}", method.expert_resets)
-        return Stream(run, seed, name, method.cut_share, method.cut_steps, resets, method.sticky_noise)
+        return Stream(run, seed, name, method.cut_share, method.cut_steps, resets)
 
     def _shares(self, runs: Sequence[int], envs: int) -> list[tuple[int, list[int], list[int]]]:
         """(worker, runs, environments). A run keeps its workers when others fail, so their episodes stay live."""

@@ -23,8 +23,8 @@ from copt.spaces import Spaces
 
 __all__ = ["Plan", "Run"]
 
-COMPILE_FROM_UPDATES = {"cpu": 100_000, "cuda": 100_000}
-"""Runs with fewer updates end before compiling would pay for itself."""
+COMPILE_FROM_UPDATES = {"cpu": 40_000, "cuda": 100_000}
+"""Runs with fewer updates end before compiling would pay for itself. On a GPU, 16 stacked runs cost about one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +93,12 @@ class Plan:
 
     def agent(self, device: torch.device, nets: Networks | None = None, team: Team | None = None) -> Agent:
         method = self.runs[0].method
-        pays = self.env_steps * method.updates_per_step >= COMPILE_FROM_UPDATES[device.type]
+        work = max(1, len(self.runs) / 16) if device.type == "cuda" else len(self.runs)
+        pays = work * self.env_steps * method.updates_per_step >= COMPILE_FROM_UPDATES[device.type]
         if self.compile and not can_compile(device):
             raise InputError("Compiling needs a C++ compiler, and none was found. Install one or set compile to false.")
         compile = pays and can_compile(device) if self.compile is None else self.compile
-        demos = self.demos and rows_of(self.demos)
+        demos = rows_of(self.demos) if self.demos else None
         return Agent(
             self.runs,
             self.spaces,
@@ -113,7 +114,7 @@ class Plan:
         def thin(demos: Demos) -> Rows:
             return rows_of(demos).take(spread_out(demos.num_transitions))
 
-        return self.demos and Reference(thin(self.demos), self.held_out and thin(self.held_out))
+        return Reference(thin(self.demos), thin(self.held_out) if self.held_out else None) if self.demos else None
 
     def expert_starts(self) -> ExpertStarts | None:
         if self.demos is None or not any(run.method.expert_resets for run in self.runs):

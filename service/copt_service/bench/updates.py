@@ -14,7 +14,7 @@ from copt.training.workers import Worker
 from copt_service.bench.products import ProductCounter, peak_gflops
 from copt_service.bench.workload import DEVICE, WALKER, plan_for, random_demos, rate
 
-PLAIN_SAC = {"critics": 2, "batch_size": 256, "learn_alpha": True, "orthogonal": False}
+PLAIN_SAC: dict[str, Any] = {"critics": 2, "batch_size": 256, "learn_alpha": True, "orthogonal": False}
 """With these, `sqil-paper` takes exactly the steps of Stable-Baselines3's SAC, on networks of the same sizes."""
 
 
@@ -60,7 +60,12 @@ def against_stable_baselines(seconds: float, peak: float, compile: bool) -> dict
     model = SAC("MlpPolicy", make_env(WALKER), buffer_size=10_000, learning_starts=10_000, device=DEVICE, seed=0)
     model.set_logger(Logger(None, []))
     model.learn(1000)
-    theirs = rate(lambda: model.train(gradient_steps=10, batch_size=256) or 10, seconds)
+
+    def update() -> int:
+        model.train(gradient_steps=10, batch_size=256)
+        return 10
+
+    theirs = rate(update, seconds)
     figures = {"stable_baselines3_updates_per_s": theirs}
     for label in ("ours", "ours_compiled")[: 1 + compile]:
         ours = update_figures(plan_for("sqil-paper", compile=label != "ours", **PLAIN_SAC), seconds, peak)
