@@ -198,15 +198,17 @@ def test_failures_are_marked_while_the_rest_finish_and_a_larger_budget_continues
     assert all(after[name] == before[name] for name in ("Slider-bc-seed0", "Slider-copt-ail-c1-seed0"))
 
 
+@pytest.mark.slow
 def test_after_kill_9_of_the_driver_resuming_equals_not_stopping(project, undisturbed, assert_tracked):
     command = project.start_slowly()
     family = command.family()
     command.process.kill()
-    project.machines.until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
+    command.process.wait()
     project.hurry()
     assert "restored" in project.resume()
     assert project.outcome == undisturbed.outcome
     assert_tracked(project.out, project.uri, STEPS)
+    project.machines.until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
 
 
 @pytest.mark.usefixtures("ray_cluster")
