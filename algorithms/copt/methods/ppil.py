@@ -23,13 +23,20 @@ def logistic_bellman(error: Tensor, mask: Tensor, kappa: PerRun) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Ppil(Method):
-    """L = -E_E[r] + Σ w·δ + E_E[V(s) - y] + w_r·E[r²] + w_Q·E[Q²], with y = γ(1 - d)V(s') and δ = r + y - Q."""
+    """L = -E_E[r] + Σ w·δ + (value term) + penalties on r², δ² and Q², with y = γ(1 - d)V(s') and δ = r + y - Q.
+
+    Without a penalty on δ or Q, L has no lower bound: the critic can lift stored actions above a lagging actor's.
+    The published code penalises Q², which also keeps values from adding up over time, so the default penalises δ².
+    """
 
     reward_networks = ("reward",)
 
     bellman_rows: Literal["expert", "policy", "all"] = "all"
+    value_term: Literal["v0", "value_expert"] = "v0"
+    """(1 - γ)·E_E[V(s)], or E_E[V(s) - y]."""
     kappa: Scalar = 1.0
     reward_penalty: Scalar = 0.5
+    error_penalty: Scalar = 1.0
     critic_penalty: Scalar = 0.0
     reward_rate: Scalar = 1e-3
     inner_steps: Period = 1
@@ -48,14 +55,30 @@ class Ppil(Method):
         reward, next_value = self.reward(ctx.nets, batch), self.next_value(ctx, batch)
         q, value = ctx.nets.critic(batch.obs, batch.action), self.value(ctx, ctx.nets.critic, batch.obs)
         rows = {"expert": batch.expert, "policy": 1 - batch.expert, "all": torch.ones_like(reward)}[self.bellman_rows]
-        bellman = logistic_bellman((reward + next_value)[:, None] - q, rows[:, None], per_row(self.kappa)).mean(1)
-        penalty = self.reward_penalty * reward.square().mean(-1) + self.critic_penalty * q.square().mean((-2, -1))
-        return bellman + masked_mean(value - next_value - reward, batch.expert) + penalty
+        error = (reward + next_value)[:, None] - q
+        bellman = logistic_bellman(error, rows[:, None], per_row(self.kappa)).mean(1)
+        start = value * (1 - per_row(self.gamma)) if self.value_term == "v0" else value - next_value
+        return (
+            bellman
+            + masked_mean(start - reward, batch.expert)
+            + self.reward_penalty * reward.square().mean(-1)
+            + self.error_penalty * error.square().mean((-2, -1))
+            + self.critic_penalty * q.square().mean((-2, -1))
+        )
 
     def critic_step(self) -> Step:
         moves = {"critic": self.rule(self.critic_rate), "reward": self.rule(self.reward_rate)}
         return Step("critic", self.critic_loss, moves, repeats=self.inner_steps)
 
 
-_paper = replace(Ppil(**PUBLISHED), tau=0.0, bellman_rows="expert", kappa=1.0, critic_penalty=0.5)
-METHODS = {"ppil": Ppil(), "ppil-paper": replace(_paper, reward_rate=3e-4, inner_steps=20)}
+_paper = replace(
+    Ppil(**PUBLISHED),
+    tau=0.0,
+    bellman_rows="expert",
+    value_term="value_expert",
+    error_penalty=0.0,
+    critic_penalty=0.5,
+    reward_rate=3e-4,
+    inner_steps=20,
+)
+METHODS = {"ppil": Ppil(), "ppil-paper": _paper}
