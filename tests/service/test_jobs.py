@@ -16,6 +16,7 @@ import requests
 from copt.core.policy import Policy
 from copt.errors import InputError
 from copt_service.jobs import Jobs
+from copt_service.serving.network import LOCALHOST, usable_port
 from copt_service.tracking import open_client
 
 PASSWORD = "correct-horse-battery"
@@ -158,7 +159,7 @@ def test_mistaken_requests_are_explained(service, job, monkeypatch):
     with pytest.raises(InputError, match="cannot change on resuming"):
         jobs.resume(job.id, ["method=bc"])
     with pytest.raises(InputError, match="No usable answer"):
-        Jobs(service.head["MLflow"]).list()
+        Jobs(f"127.0.0.1:{usable_port(LOCALHOST, 0, '')}").list()
 
 
 def test_an_import_missing_on_a_worker_is_named(machines, service, slider):
