@@ -13,7 +13,11 @@ from unittest.mock import patch
 
 import psutil
 
-NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "MLFLOW_DISABLE_TELEMETRY": "true",  # with it on, merely importing MLflow writes to the home folder
+}
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: on any system, the node's address is 127.0.0.1
     "GLOO_SOCKET_IFNAME": "lo",
