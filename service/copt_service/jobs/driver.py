@@ -18,6 +18,7 @@ from copt_service.jobs.request import Request, demos_file
 from copt_service.tracking import Tracker
 from copt_service.tracking.files import Files, Unreachable
 from copt_service.tracking.redaction import redact
+from copt_service.tracking.store import mlflow_environment
 
 PATIENCE_S = 3600  # nobody is waiting at a terminal, so an outage of MLflow is sat out
 PATIENCE_AFTER_STOP_S = 60
@@ -28,6 +29,7 @@ def main() -> int:
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         print("copt: The head has no MLFLOW_TRACKING_URI. Set it there, or pass --cluster-tracking-uri.")
         return 2
+    os.environ.update(mlflow_environment())  # before Tune imports MLflow, on a cluster that is not ours
     request = Request.read(Path.cwd())
     folder = Path(os.environ.get("COPT_JOBS_DIR") or cache_dir("jobs")) / request.id
     shutil.copytree(Path.cwd(), folder / "inputs", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
