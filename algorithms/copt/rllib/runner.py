@@ -19,7 +19,6 @@ from copt.rollout.evaluation import Exam, Reference
 from copt.rollout.sampler import Order, Setup
 from copt.training.workers import Pending, Worker
 
-RETRIES = 3
 _SPEC_KEYS = ("kwargs", "action_repeat", "obs_keys", "max_episode_steps")
 
 
@@ -87,7 +86,8 @@ class RemoteRunners:
         self.count = len(self.handles)
         if not self.count:
             raise RuntimeError("No runner could be started. Check that every node can import copt and the environment.")
-        self.calls = [handle.sample.options(max_task_retries=RETRIES) for handle in self.handles]
+        # Retries tick away while a runner restarts, so the timeout and the limit on restarts bound them instead.
+        self.calls = [handle.sample.options(max_task_retries=-1) for handle in self.handles]
 
     def brief(self, setup: Setup, reference: Reference | None) -> None:
         self.briefing = [ray.put((setup, reference))]
