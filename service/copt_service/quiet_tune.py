@@ -30,6 +30,8 @@ def run_quietly(trainable: Any, *, max_pending: int | None = None, **options: An
         stack.enter_context(patch.dict(os.environ, settings))
         # Ray prints each lost worker whatever `log_to_driver` says. Callbacks hear of those that matter.
         stack.enter_context(patch("ray._private.worker.print_to_stdstream", lambda *args, **kwargs: None))
+        # Its usage tags would import MLflow, which takes seconds and is the sender process's business.
+        stack.enter_context(patch("ray.air._internal.usage.tag_callbacks"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for quiet in (logger, logger.getChild("tune")):
             stack.callback(quiet.setLevel, quiet.level)
