@@ -29,7 +29,7 @@ LOPSIDED = Spaces(obs_dim=5, low=(0.0, -0.3), high=(10.0, 0.1))
 def randomised(network):
     generator = torch.Generator().manual_seed(0)
     for weight in network.parameters():
-        weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[-2] ** 0.5)
+        weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[-min(2, weight.ndim)] ** 0.5)
     obs = 3 + 2 * torch.randn(50, network.spaces.obs_dim, generator=generator)
     network.scaling.fit(obs, floor=0.01)
     return network

@@ -11,14 +11,14 @@ from copt.local import train, trainer_for
 from copt.training.trainer import Trainer
 from copt.training.workers import Worker
 
-SMALL = {"width": 32, "batch_size": 64, "pretrain_steps": 300, "updates_per_step": 0.5, "gamma": 0.9, "actor_delay": 0}
+SMALL = {"width": 32, "batch_size": 64, "pretrain_steps": 300, "updates_per_step": 0.5, "gamma": 0.9, "tau": 0.1}
 
 
 def test_interaction_learns_what_cloning_cannot():
     """The demonstrations start at rest on the goal, so they never show how to get there."""
     demos, spec = demonstrations(slide(start=(-0.01, 0.01))), slide()
     options = {"hyperparameters": SMALL, "eval_episodes": 30, "device": "cpu"}
-    cloned, adversarial = (train(spec, demos, method=name, env_steps=3000, **options) for name in ("bc", "copt-ail"))
+    cloned, adversarial = (train(spec, demos, method=name, env_steps=7000, **options) for name in ("bc", "copt-ail"))
     expert = demonstrations(spec, 30).mean_return
     assert cloned.evaluations[0][-1]["mean_return"] < 0.8 * expert
     assert adversarial.evaluations[0][-1]["mean_return"] > 0.9 * expert

@@ -28,6 +28,8 @@ PRETRAIN_STRIDE = 250
 """Pretraining advances this many steps a call, so that a caller can report and stop in between."""
 COMPILED_PRETRAINING = 50_000
 """Shorter pretraining is over before compiling it would pay."""
+THREADED_PRODUCT = 1 << 22
+"""Layers with fewer multiplications gain little from threads, and crawl when a thread waits for a busy core."""
 
 Weights = dict[str, np.ndarray]
 
@@ -80,6 +82,7 @@ class Agent:
         self.capture = self.device.type == "cuda" and team is None
         first = runs[0].method.for_spaces(spaces)
         self.method = method = first.stack([run.method for run in runs], self.device)
+        self.one_thread = len(runs) * first.batch_size * max(first.width, first.policy_width) ** 2 < THREADED_PRODUCT
         self.schedule = Schedule(first)
         self.nets = (nets or first.build(spaces, [run.seed for run in runs])).to(self.device)
         self.scaling = Scaling(self.nets.architecture)
@@ -114,7 +117,7 @@ class Agent:
             if done < phase.count:
                 period = period_of(phase.steps)
                 count = min(-(-PRETRAIN_STRIDE // period) * period, phase.count - done)
-                with fast_maths():
+                with fast_maths(one_thread=self.one_thread):
                     if index not in self._phase_loops:
                         compile = self.compile and phase.count >= COMPILED_PRETRAINING
                         self._phase_loops = {index: self._loop(f"phase {index}", phase.steps, compile)}
@@ -133,7 +136,7 @@ class Agent:
         counts["env_steps"] = env_steps
         self.update((schedule.updates(env_steps) - counts["updates"]) // self.period)
         if schedule.cycles(env_steps) > counts["cycles"]:
-            with fast_maths():
+            with fast_maths(one_thread=self.one_thread):
                 self._cycle_loop.run(counts["cycles"], 1)
             counts["cycles"] += 1
         return self.progress()
@@ -141,7 +144,7 @@ class Agent:
     def update(self, blocks: int) -> None:
         """Take `blocks` times `period` updates, without waiting for the device."""
         if blocks > 0:
-            with fast_maths():
+            with fast_maths(one_thread=self.one_thread):
                 self._update_loop.run(self.counts["updates"] // self.period, blocks)
             self.counts["updates"] += blocks * self.period
 

@@ -25,14 +25,16 @@ def can_compile(device: torch.device) -> bool:
 
 
 @contextmanager
-def fast_maths() -> Iterator[None]:
+def fast_maths(*, one_thread: bool = False) -> Iterator[None]:
     """TF32 products on a GPU; no denormals, which decaying Adam moments become and which stall a CPU."""
-    before = torch.backends.cuda.matmul.allow_tf32
+    before, threads = torch.backends.cuda.matmul.allow_tf32, torch.get_num_threads()
+    torch.set_num_threads(1 if one_thread else threads)
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
+        torch.set_num_threads(threads)
         torch.set_flush_denormal(False)
         torch.backends.cuda.matmul.allow_tf32 = before
 
