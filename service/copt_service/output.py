@@ -1,4 +1,4 @@
-"""Output folders that are never overwritten, and files that are never seen half written."""
+"""Output folders that are never overwritten, and the JSON files in them."""
 
 import fcntl
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from copt.errors import InputError
+from copt.files import write_atomic
 
 
 def file_safe(text: str) -> str:
@@ -55,20 +56,6 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def write_atomic(path: Path, data: bytes) -> None:
-    """Replace `path` with `data`. After a kill, a power cut or a full disk it holds the old bytes or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, document: Any) -> None:

@@ -17,7 +17,7 @@ OBS = np.random.default_rng(0).normal(0, 1000, (50, 3))
 def scrambled(network):
     generator = torch.Generator().manual_seed(0)
     for weight in network.parameters():
-        weight.normal_(generator=generator)
+        weight.copy_(torch.randn(weight.shape, generator=generator))
     return network
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import gymnasium
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -24,6 +25,8 @@ from copt_service.cli import main
 
 SWING = EnvSpec("Pendulum-v1", {"g": 4.0}, action_repeat=2)
 LOPSIDED = Spaces(obs_dim=5, low=(0.0, -0.3), high=(10.0, 0.1))
+NARROW = Spaces(obs_dim=5, low=(-2.0,), high=(2.0,))
+WIDE = Spaces(obs_dim=5, low=(0.0, -3000.0), high=(100.0, 500.0))
 
 
 def randomised(network):
@@ -90,7 +93,8 @@ def test_recorded_episodes_are_the_evaluated_ones(saved, tmp_path, capsys, spec)
 @pytest.mark.parametrize(
     ("method", "spaces"),
     [
-        ("copt-ail", LOPSIDED),
+        ("copt-ail", NARROW),
+        ("copt-ail", WIDE),
         ("copt-ail", Spaces(obs_dim=4, choices=3)),
         pytest.param("csil", LOPSIDED, marks=pytest.mark.slow),
         pytest.param("copt-ail-paper", LOPSIDED, marks=pytest.mark.slow),
@@ -111,6 +115,15 @@ def test_onnx_matches_the_policy(method, spaces):
         np.testing.assert_allclose(action, policy.act(obs), rtol=0, atol=1e-5, strict=True)
     [wild] = session.run(None, {"obs": 1e6 * obs})
     assert (np.float32(spaces.low or 0) <= wild).all() and (wild <= np.float32(spaces.high or 2)).all()
+
+
+def test_float32_export_of_a_wide_policy_holds_no_float64(saved, tmp_path):
+    folder, out = saved(SWING, WIDE), tmp_path / "policy.onnx"
+    assert main(["export", folder, "--out", str(out), "--float32"]) == 0
+    assert onnx.TensorProto.DOUBLE not in {weight.data_type for weight in onnx.load(out).graph.initializer}
+    obs = np.ones((3, 5), np.float32)
+    [action] = onnxruntime.InferenceSession(out).run(None, {"obs": obs})
+    np.testing.assert_allclose(action, Policy.load(folder).act(obs), rtol=0, atol=1e-2)
 
 
 def test_export_never_overwrites(saved, tmp_path):

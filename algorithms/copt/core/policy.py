@@ -13,6 +13,9 @@ from copt.core.scaling import Scaling
 from copt.core.stored import load_network, save_network
 from copt.spaces import Spaces
 
+WIDE_BOUND = 2.0
+"""Float32 products round to about 1e-6 of the bound. Beyond this one, float64 keeps all runtimes within 1e-5."""
+
 
 class Policy(nn.Module):
     """One run's deterministic policy, from raw observations to actions in the environment's units."""
@@ -25,11 +28,14 @@ class Policy(nn.Module):
         self.scaling = Scaling(architecture)
         self.actor = architecture.actor(1)
         self.requires_grad_(False).eval()
+        if max(map(abs, (0, *self.spaces.low, *self.spaces.high))) > WIDE_BOUND:
+            self.double()
 
     def forward(self, obs: Tensor) -> Tensor:
         """[N, d] float32 -> [N, m] float32 within the bounds, or [N] int64."""
-        logits = self.actor.logits(self.scaling.features(obs)[None], self.spaces.action_dim)[0]
-        return self.scaling.from_unit(logits if self.spaces.discrete else logits.tanh())
+        features = self.scaling.features(obs.to(self.scaling.mean.dtype))
+        logits = self.actor.logits(features[None], self.spaces.action_dim)[0]
+        return self.scaling.from_unit(logits) if self.spaces.discrete else self.scaling.from_unit(logits.tanh()).float()
 
     @torch.inference_mode()
     def act(self, obs: np.ndarray) -> np.ndarray:

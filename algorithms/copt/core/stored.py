@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save
 from torch import nn
 
 from copt.errors import InputError
+from copt.files import write_atomic
 
 VERSION = 1
 MAX_DESCRIPTION_BYTES = 4 << 20
@@ -19,15 +20,9 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def save_network(network: nn.Module, description: dict[str, Any], folder: Path, name: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    contents = {
-        f"{name}.safetensors": save({key: value.contiguous() for key, value in network.state_dict().items()}),
-        f"{name}.json": json.dumps({"version": VERSION, **description}, indent=2).encode(),
-    }
-    for filename, content in contents.items():
-        partial = folder / f".{filename}.partial"
-        partial.write_bytes(content)
-        partial.replace(folder / filename)
+    weights = {key: value.float().contiguous() for key, value in network.state_dict().items()}
+    write_atomic(folder / f"{name}.safetensors", save(weights))
+    write_atomic(folder / f"{name}.json", json.dumps({"version": VERSION, **description}, indent=2).encode())
 
 
 def load_network(path: Path, name: str, build: Callable[[dict[str, Any]], Network]) -> Network:

@@ -15,6 +15,7 @@ import numpy as np
 from copt.demos.archives import Npz
 from copt.demos.limits import allowance, explained
 from copt.errors import InputError
+from copt.files import replacing
 
 HEADER, VERSION = "copt_demos", 1
 TERMINATED, NOT_TERMINATED, UNKNOWN = 1, 0, -1
@@ -237,16 +238,8 @@ class Demos:
     def save(self, file: str | Path | IO[bytes]) -> None:
         """Write an npz file of plain arrays with a JSON header."""
         if isinstance(file, str | Path):
-            path = Path(file)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-            try:
-                with partial.open("wb") as stream:
-                    self.save(stream)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-            return
+            with replacing(Path(file), f".{os.getpid()}") as stream:
+                return self.save(stream)
         header = json.dumps({"version": VERSION, "format": self.format, "action_repeat": self.action_repeat})
         np.savez(file, allow_pickle=False, **{HEADER: np.array(header)}, **self.episodes.arrays())
 

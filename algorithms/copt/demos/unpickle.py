@@ -6,12 +6,13 @@ opcodes here. Nothing is imported, and the only functions called are those in AL
 """
 
 import io
-import itertools
 import pickletools
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import IO, Any
+from operator import attrgetter
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from copt.errors import InputError
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _ARRAYS = (np.ndarray, np.generic)
 _OBJECT_BYTES = 32  # what one Python object is charged
+_MANY_STEPS, _STEP_BYTES = 32, 2**11
+_FORM = attrgetter("shape", "dtype")
 
 
 @dataclass(slots=True)
@@ -30,6 +33,10 @@ class _Dtype:
 
 class _Record(dict):
     """An instance of a plain data class, as its attributes."""
+
+
+class _List(list):
+    __slots__ = ("memo_index",)
 
 
 class _Unbuilt:
@@ -70,7 +77,7 @@ def _bytes(data: Any = b"", _encoding: str = "latin1") -> bytes:
 
 def _list(items: Any = (), _maxlen: object = None) -> list:
     spend(_OBJECT_BYTES * len(items))
-    return list(items)
+    return _List(items)
 
 
 def _dict(pairs: Any = ()) -> dict:
@@ -183,13 +190,46 @@ def read_alike(pickled: bytes, array: Any, data: bytes) -> np.ndarray:
     return rows[:count, start:end].copy().view(array.dtype).reshape(count, *array.shape)
 
 
+class _Run(NamedTuple):
+    """`length` arrays of `like`'s form: in the memo from `first` on, and in the file from `position` on."""
+
+    first: int
+    stride: int
+    length: int
+    position: int
+    spacing: int
+    like: Any
+
+
 class _Memo(dict[int, Any]):
-    """What a pickle may refer back to. Also takes runs of small arrays in bulk, at a tenth of their opcodes' cost."""
+    """What a pickle may refer back to.
+
+    Many pickles hold a small array for every step. Runs of those are read in bulk, at a tenth of their opcodes' cost,
+    and only their place in the file is remembered.
+    """
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.count = 0
         self._stream = stream
         self._previous = (0, 0, 0, 0)
+        self._run_starts: list[int] = []
+        self._runs: list[_Run] = []
+        self._reread: dict[int, Any] = {}
+
+    def __missing__(self, index: int) -> Any:
+        if index not in self._reread:  # references mostly come in order, so the next few are read along
+            run = self._runs[bisect_right(self._run_starts, index) - 1]
+            row, between = divmod(index - run.first, run.stride)
+            if between or not 0 <= row < run.length:
+                raise KeyError(index)
+            count = min(run.length - row, 32 if index - run.stride in self._reread else 1)
+            here, like = self._stream.tell(), run.like
+            self._stream.seek(run.position + row * run.spacing)
+            data = self._stream.read((count - 1) * run.spacing + like.nbytes)
+            self._stream.seek(here)
+            arrays = np.ndarray((count, *like.shape), like.dtype, data, strides=(run.spacing, *like.strides))
+            self._reread = dict(zip(range(index, index + count * run.stride, run.stride), arrays, strict=True))
+        return self._reread[index]
 
     def store_array(self, index: int, stack: list[Any]) -> None:
         """Remember the array just finished. If it directly follows another, read on while the pattern repeats."""
@@ -199,12 +239,33 @@ class _Memo(dict[int, Any]):
         stride = self.count - previous_count
         if (stack_id, height + 1) == (id(stack), len(stack)) and end - start < 2**12 and stride > 0:
             stream.seek(start)
-            arrays = list(read_alike(stream.read(end - start), stack[-1], stream.read(2**16)))
-            self.update(zip(itertools.count(index + stride, stride), arrays, strict=False))
-            stack += arrays
+            pickled, like = stream.read(end - start), stack[-1]
+            if len(arrays := read_alike(pickled, like, stream.read(2**16))):
+                position = end + pickled.rfind(like.tobytes())
+                self._run_starts.append(index + stride)
+                self._runs.append(_Run(index + stride, stride, len(arrays), position, end - start, like))
+            stack.extend(arrays)
             self.count += stride * len(arrays)
             end = stream.seek(end + (end - start) * len(arrays))
         self._previous = (end, self.count, id(stack), len(stack))
+
+    def stacked(self, item: Any) -> Any:
+        """`item`, with a finished list of steps made one array."""
+        if type(item) is not _List or (array := _stacked(item)) is item:
+            return item
+        if self.get(index := getattr(item, "memo_index", -1)) is item:
+            self[index] = array
+        return array
+
+
+def _stacked(steps: Any) -> Any:
+    """One array in place of many small ones of a kind, which take more memory than their numbers."""
+    if len(steps) < _MANY_STEPS or not isinstance(first := steps[0], _ARRAYS) or first.dtype.kind not in "biuf":
+        return steps
+    if first.nbytes > _STEP_BYTES or set(map(type, steps)) != {type(first)} or len(set(map(_FORM, steps))) > 1:
+        return steps
+    spend(len(steps) * first.nbytes)
+    return np.array(steps)
 
 
 def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarray] | None = None) -> Any:
@@ -220,7 +281,7 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
         if kind == "PUT":
             index, top = memo.count if arg is None else arg, stack[-1]
             memo[index], memo.count = top, memo.count + 1
-            if type(top) is _Unbuilt:
+            if type(top) in (_Unbuilt, _List):
                 top.memo_index = index
             elif isinstance(top, _ARRAYS):
                 memo.store_array(index, stack)
@@ -240,7 +301,7 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
             stack.append(_CONSTANTS[kind])
         elif kind == "TUPLE":
             items, stack = stack, outer.pop()
-            stack.append(tuple(items))
+            stack.append(_stacked(tuple(items)))
         elif kind == "TUPLE3":
             stack[-3:] = [tuple(stack[-3:])]
         elif kind == "BUILD":
@@ -250,13 +311,15 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
                 memo.store_array(target.memo_index, stack)
         elif kind == "TUPLE2":
             stack[-2:] = [tuple(stack[-2:])]
-        elif kind in ("EMPTY_LIST", "EMPTY_DICT"):
-            stack.append([] if kind == "EMPTY_LIST" else {})
+        elif kind == "EMPTY_LIST":
+            stack[-1:] = [*map(memo.stacked, stack[-1:]), _List()]  # the list before it in the same parent is finished
+        elif kind == "EMPTY_DICT":
+            stack.append({})
         elif kind in ("APPENDS", "SETITEMS", "LIST", "DICT"):
             items, stack = stack, outer.pop()
             if kind in ("LIST", "DICT"):
                 stack.append([] if kind == "LIST" else {})
-            (list.extend if kind in ("APPENDS", "LIST") else _set_items)(stack[-1], items)
+            (list.extend if kind in ("APPENDS", "LIST") else _set_items)(stack[-1], list(map(memo.stacked, items)))
         elif kind == "APPEND":
             list.append(stack[-2], stack.pop())
         elif kind == "SETITEM":
@@ -271,7 +334,7 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
                 raise ValueError("a tensor's storage is not described")
             stack[-1] = storage(key, dtype, int(count))
         elif kind == "STOP":
-            memo.clear()
+            del memo
             spend(_expanded_size(stack[-1], {}, 0))
             return stack[-1]
         elif kind not in ("PROTO", "FRAME"):

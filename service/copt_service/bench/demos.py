@@ -120,10 +120,14 @@ WRITERS: dict[str, Callable[[Path, Data], object]] = {
     "drq": _drq,
     "copt_ail": lambda path, data: path.write_bytes(pickle.dumps([None, data.obs[:, :-1].copy(), *data[1:]])),
     "episode_dicts": lambda path, data: path.write_bytes(pickle.dumps(_by_episode(data))),
+    "step_lists": lambda path, data: path.write_bytes(
+        pickle.dumps([{key: list(rows) for key, rows in episode.items()} for episode in _by_episode(data)])
+    ),
     "rllib_packed": _rllib,
     "iq_learn": _iq_learn,
 }
-_PICKLED_STEPS = ("rllib_packed", "iq_learn")  # slow to write, so left out of the largest and the quick runs
+_WITH_NEXT_OBS = ("rllib_packed", "iq_learn")
+_PICKLED_STEPS = ("step_lists", *_WITH_NEXT_OBS)  # slow to write, so left out of the largest and the quick runs
 
 
 def measure(quick: bool) -> dict[str, Any]:
@@ -147,6 +151,7 @@ def run_case(name: str, episodes: int, steps: int, command: str = "import") -> d
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "demos")
         WRITERS[name](path, data)
+        file_mb = sum(file.stat().st_size for file in Path(scratch).rglob("*")) / 1e6
         out = ["--out", f"{scratch}/out.npz"] if command == "import" else []
         start = time.perf_counter()
         printed = subprocess.check_output([sys.executable, "-c", _CHILD, "demos", command, str(path), "--json", *out])
@@ -155,10 +160,11 @@ def run_case(name: str, episodes: int, steps: int, command: str = "import") -> d
     if json.loads(facts)["steps"] != episodes * steps:
         raise RuntimeError(f"{name} was misread: {facts!r}")
     cpu, peak_kb = map(float, usage.split())
-    data_mb = sum(column.nbytes for column in data) / 1e6
+    data_mb = (sum(column.nbytes for column in data) + data.obs.nbytes * (name in _WITH_NEXT_OBS)) / 1e6
     return {
         "wall_s": round(wall, 2),
         "cpu_s": round(cpu, 2),
         "peak_mb": round(peak_kb * 1024 / 1e6),
-        "data_mb": data_mb,
+        "data_mb": round(data_mb),
+        "file_mb": round(file_mb),
     }

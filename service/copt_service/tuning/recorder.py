@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from copt_service.output import write_atomic, write_json
+from copt.files import write_atomic
+from copt_service.output import write_json
 from copt_service.progress import Progress
 from copt_service.results import VERSION, Results, Run, add_evaluation, is_over, new_run
 from copt_service.tracking import Tracker

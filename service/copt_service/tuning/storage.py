@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from copt.errors import InputError
-from copt_service.output import write_atomic
+from copt.files import write_atomic
 
 
 def _this_node() -> str | None:

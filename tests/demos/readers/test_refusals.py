@@ -89,6 +89,17 @@ def test_long_runs_of_small_arrays(protocol, shape):
         assert [value.tolist() for value in loaded[name]] == [value.tolist() for value in values]
 
 
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("steps", [31, 32, 1000, 1001])
+def test_shared_lists_of_steps_keep_their_values(protocol, steps):
+    episodes = [list(episode) for episode in np.random.default_rng(0).random((3, steps, 2))]
+    ragged = np.fromiter(episodes[0], object, steps)
+    data = {"states": episodes, "again": episodes[::-1], "moved": [tuple(episodes[1][1:])], "ragged": [ragged]}
+    loaded = unpickle(io.BytesIO(pickle.dumps(data, protocol)))
+    for name, values in data.items():
+        np.testing.assert_array_equal([list(rows) for rows in loaded[name]], [list(rows) for rows in values])
+
+
 def doubled(container, times):
     node = container([0.0])
     for _ in range(times):

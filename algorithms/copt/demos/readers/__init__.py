@@ -61,6 +61,8 @@ def _read_files(files: list[Path], options: ReadOptions, skipped: list[str]) -> 
     def add(content: Content) -> None:
         name = options.format or next(name for name, layout in LAYOUTS.items() if layout.recognise(content))
         rows = LAYOUTS[name].read(content, options)
+        if isinstance(content.tree, dict | list):
+            content.tree.clear()  # its memory is needed for cutting
         if name == "rllib":
             rllib[content.kind].append(rows)
         else:
