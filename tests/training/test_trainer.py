@@ -92,6 +92,18 @@ def test_the_fast_paths_match_the_plain_one(name):
             assert np.median(abs(states[0][key] - value)) < (1e-5 if device.type == "cpu" else 2e-4), key
 
 
+@pytest.mark.parametrize(("name", "apart"), [("sqil", True), pytest.param("hype-paper", False, marks=pytest.mark.slow)])
+def test_a_second_core_changes_no_result(name, apart):
+    """HyPE's batches depend on the count of updates, so they must not be drawn ahead."""
+    if not can_compile(torch.device("cpu")):
+        pytest.skip("needs a C++ compiler")
+    plan = replace(tiny_plan([tiny(name), tiny(name, actor_rate=3e-4)], seeds=(0, 1), env_steps=80), compile=True)
+    alone, helped = trainer_for(plan), trainer_for(plan)
+    alone.learner.spare_core, helped.learner.spare_core = False, True
+    np.testing.assert_equal(finish(helped).learner.state(), finish(alone).learner.state())
+    assert helped.progress.concurrent and helped.learner._update_loop.threaded == apart
+
+
 def test_an_environment_that_raises_fails_only_its_own_run_of_a_stack():
     demos = demonstrations(slide())
     demos = replace(demos, episodes=replace(demos.episodes, state=demos.episodes.state + 100))

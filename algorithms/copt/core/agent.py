@@ -1,7 +1,6 @@
 """The one agent that all methods share. It owns the state of a stack of runs and takes the steps a method declares."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -16,7 +15,7 @@ from copt.core.batch import Batch, Rows
 from copt.core.draws import Draws
 from copt.core.method import Method
 from copt.core.optimisers import Optimiser
-from copt.core.programs import Kernel, Loop, fast_maths
+from copt.core.programs import Batches, Block, Kernel, Loop, fast_maths
 from copt.core.replay import REPLAY, ROLLOUTS, Replay
 from copt.core.scaling import Scaling
 from copt.core.schedule import Schedule
@@ -48,6 +47,8 @@ class Progress(NamedTuple):
     """Of the actor that explores."""
     losses: dict[str, np.ndarray]
     """The latest of each step, [runs]."""
+    concurrent: bool
+    """Whether `learn` now spends its time outside Python, so that another thread can sample meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ class Agent:
         self.runs, self.team, self.device = runs, team, torch.device(device)
         self.compile = compile and team is None
         self.capture = self.device.type == "cuda" and team is None
-        first = runs[0].method.for_spaces(spaces)
+        first = runs[0].method
         self.method = method = first.stack([run.method for run in runs], self.device)
         self.one_thread = len(runs) * first.batch_size * max(first.width, first.policy_width) ** 2 < THREADED_PRODUCT
+        self.spare_core = self.device.type == "cpu" and self.one_thread and torch.get_num_threads() > 1
         self.schedule = Schedule(first)
         self.nets = (nets or first.build(spaces, [run.seed for run in runs])).to(self.device)
         self.scaling = Scaling(self.nets.architecture)
@@ -178,29 +180,29 @@ class Agent:
         state = list({id(tensor): tensor for tensor in read}.values())
         kernels = {step.name: Kernel(partial(self._take, step, not compile), state) for step in steps}
         draw = Kernel(partial(self._draw, period), state)
-        side = torch.cuda.Stream() if self.capture else None
 
-        def run(step: Step, draws: Draws, inputs: Sequence[Tensor]) -> None:
-            for _ in range(step.repeats):
-                kernels[step.name](draws, *(inputs if step.on_batch else ()))
-
-        def block(draws: Draws) -> None:
+        def label(draws: Draws) -> Batches:
             columns = draw(draws) if any(step.on_batch for step in steps) else ()
-            batches = [[column[update] for column in columns] for update in range(period)]
-            due = [(step, batch) for k, batch in enumerate(batches, 1) for step in steps if k % step.every == 0]
-            if side:
-                side.wait_stream(torch.cuda.current_stream())
-            for step, batch in due:
-                with torch.cuda.stream(side) if side and step.beside else nullcontext():
-                    run(step, draws, batch)
-            if side:
-                torch.cuda.current_stream().wait_stream(side)
-            if counted:
+            return [[column[update] for column in columns] for update in range(period)]
+
+        def lane(beside: bool, draws: Draws, batches: Batches) -> None:
+            for update, batch in enumerate(batches, 1):
+                for step in steps:
+                    for _ in range(step.repeats * (step.beside == beside and update % step.every == 0)):
+                        kernels[step.name](draws, *(batch if step.on_batch else ()))
+            if counted and not beside:
                 self.clock.add_(period)
 
         keys = [(run.seed, name, self.team.rank if self.team else 0) for run in self.runs]
         compiled = [draw, *kernels.values()] if compile else []
-        return Loop(block, keys, changes=changes, compiled=compiled, capture=self.capture)
+        block = Block(label, partial(lane, True), partial(lane, False))
+        loop = Loop(block, keys, changes=changes, compiled=compiled, capture=self.capture)
+        if compile and self.spare_core:
+            ahead = [draw, *(kernels[step.name] for step in steps if step.beside)]
+            behind = [kernels[step.name] for step in steps if not step.beside]
+            shared = _touched(ahead) & (_touched(behind) | {id(self.clock)})
+            loop.threaded = shared.isdisjoint(map(id, changes))
+        return loop
 
     @torch.no_grad()
     def _draw(self, batches: int, draws: Draws) -> list[Tensor]:
@@ -234,6 +236,7 @@ class Agent:
             pretrained,
             self.weights("policy")["policy"],
             _to_numpy(self.losses),
+            "_update_loop" in vars(self) and (self.capture or (self.compile and self.spare_core)),
         )
 
     def weights(self, *names: str) -> dict[str, Weights]:
@@ -267,6 +270,10 @@ class Agent:
         replay = {key.removeprefix("replay."): value for key, value in state.items() if key.startswith("replay.")}
         self.replay.load_state_dict({key: torch.tensor(value) for key, value in replay.items()})
         self.counts = {key: state[f"counts.{key}"].item() for key in self.counts}
+
+
+def _touched(kernels: Sequence[Kernel]) -> set[int]:
+    return {id(tensor) for kernel in kernels for tensor in kernel.state}
 
 
 def _to_numpy(tensors: dict[str, Tensor]) -> Weights:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import log
 from typing import Literal
 
 import torch
@@ -89,7 +90,8 @@ class Optimiser(nn.Module):
             return gradients
         if self.rule.kind == "sign":
             return [2 * gradient.sign() for gradient in gradients]
-        first, second = (1 - beta**self.count for beta in BETAS)
+        # The compiler works an exp out once, but a power again for every weight.
+        first, second = (1 - (self.count * log(beta)).exp() for beta in BETAS)
         optimistic = self.rule.kind == "optimistic"
         directions = []
         for index, (gradient, mean, square) in enumerate(zip(gradients, self.mean, self.square, strict=True)):
@@ -100,7 +102,7 @@ class Optimiser(nn.Module):
                 directions.append((2 * now - self.previous[index]) * (second.sqrt() / first))
                 self.previous[index].copy_(now)
             else:
-                directions.append(mean / (((square / second).sqrt() + EPSILON) * first))
+                directions.append(mean * (second.sqrt() / first) / (square.sqrt() + EPSILON * second.sqrt()))
         return directions
 
 

@@ -5,14 +5,16 @@ import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from copt.cache import cache_dir
 from copt.core.draws import Draws, derive_seed
+from copt.core.lowering import FOR_CPU
 
 BLOCKS_PER_DRAW = 32
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -49,7 +51,10 @@ def keep_freed_memory() -> None:
 
 
 class Kernel:
-    """A function of draws and tensors that also reads and writes `state` in place."""
+    """A function of draws and tensors that also reads and writes `state` in place.
+
+    Once compiled, `state` holds only the tensors that it really touches.
+    """
 
     def __init__(self, function: Callable[..., Any], state: Sequence[Tensor]) -> None:
         self.function, self.state = function, state
@@ -83,10 +88,12 @@ class Kernel:
         def flat(tensors: list[Tensor]) -> list[Tensor]:
             return list(self.function(Draws(tensors[0]), *tensors[1:count]) or ())
 
-        graph = make_fx(lambda *tensors: flat(list(tensors)))(*arguments, *self.state)
+        on_cpu = arguments[0].is_cpu
+        graph = make_fx(lambda *tensors: flat(list(tensors)), FOR_CPU if on_cpu else None)(*arguments, *self.state)
         graph.graph.eliminate_dead_code()
         slots = graph.graph.find_nodes(op="placeholder")[count:]
-        state = [tensor.detach() for tensor, slot in zip(self.state, slots, strict=True) if slot.users]
+        self.state = [tensor for tensor, slot in zip(self.state, slots, strict=True) if slot.users]
+        state = [tensor.detach() for tensor in self.state]
         for slot in slots:
             if not slot.users:
                 graph.graph.erase_node(slot)
@@ -95,7 +102,11 @@ class Kernel:
         graph.recompile()
         with torch.no_grad():
             # A C++ wrapper cuts a CPU's call overhead; on a GPU, the captured graph removes it.
-            options = {"config_patches": {"size_asserts": False, "cpp_wrapper": arguments[0].is_cpu}}
+            # The pattern matcher takes seconds to load, and has nothing for these graphs.
+            patches = {"size_asserts": False, "cpp_wrapper": on_cpu, "pattern_matcher": False}
+            if not on_cpu:  # it would tune on random inputs, which index outside the replay
+                patches["triton.autotune_at_compile_time"] = False
+            options = {"config_patches": patches}
             compiled = _inductor.standalone_compile(
                 graph, [*arguments, *state], dynamic_shapes="from_example_inputs", options=options
             )
@@ -110,12 +121,23 @@ def _undone(state: Sequence[Tensor]) -> Iterator[None]:
         tensor.detach().copy_(value)
 
 
+Batches = list[list[Tensor]]
+
+
+class Block(NamedTuple):
+    """A few updates: their batches are labelled, and then two lanes of steps that share no network are taken."""
+
+    label: Callable[[Draws], Batches]
+    beside: Callable[[Draws, Batches], None]
+    main: Callable[[Draws, Batches], None]
+
+
 class Loop:
     """Repeats `block`, giving each run uniforms that depend only on its seed and on how far the loop has come."""
 
     def __init__(
         self,
-        block: Callable[[Draws], None],
+        block: Block,
         keys: Sequence[tuple[int | str, ...]],
         *,
         changes: Sequence[Tensor],
@@ -126,27 +148,43 @@ class Loop:
         self.block, self.keys = block, keys
         self.device = changes[0].device
         self.generator = torch.Generator(self.device)
+        self.side = torch.cuda.Stream() if capture else None
         self.graph: torch.cuda.CUDAGraph | None = None
+        self.threaded = False
+        """A second thread labels and takes the steps beside, running ahead. Only if that cannot change the result."""
         with _undone(changes):
             rehearsal = Draws(torch.empty(len(keys), 0, device=self.device))
-            block(rehearsal)
+            self._once(rehearsal)
             self.pool = torch.full((len(keys), rehearsal.used), 0.5, device=self.device)
             for kernel in compiled:
                 kernel.compiling = True
             if compiled:
-                block(Draws(self.pool))
+                self._once(Draws(self.pool))
             if capture:
                 self._capture()
+
+    def _ahead(self, draws: Draws) -> tuple[Draws, Batches]:
+        batches = self.block.label(draws)
+        if self.side:
+            self.side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.side) if self.side else nullcontext():
+            self.block.beside(draws, batches)
+        return draws, batches
+
+    def _once(self, draws: Draws) -> None:
+        self.block.main(*self._ahead(draws))
+        if self.side:
+            torch.cuda.current_stream().wait_stream(self.side)
 
     def _capture(self) -> None:
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # libraries set up their workspaces on first use of a stream
-            self.block(Draws(self.pool))
+            self._once(Draws(self.pool))
         torch.cuda.current_stream().wait_stream(stream)
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-            self.block(Draws(self.pool))
+            self._once(Draws(self.pool))
 
     def run(self, done: int, count: int) -> None:
         for first in range(done, done + count, BLOCKS_PER_DRAW):
@@ -154,9 +192,21 @@ class Loop:
             pools = torch.empty(len(self.keys), blocks, self.pool.shape[1], device=self.device)
             for pool, key in zip(pools, self.keys, strict=True):
                 pool.uniform_(generator=self.generator.manual_seed(derive_seed(*key, first)))
+            if self.threaded:
+                self._run_threaded([Draws(pool.contiguous()) for pool in pools.unbind(1)])
+                continue
             for pool in pools.unbind(1):
                 self.pool.copy_(pool)
                 if self.graph:
                     self.graph.replay()
                 else:
-                    self.block(Draws(self.pool))
+                    self._once(Draws(self.pool))
+
+    def _run_threaded(self, blocks: list[Draws]) -> None:
+        def ahead(draws: Draws) -> tuple[Draws, Batches]:
+            torch.set_flush_denormal(True)  # each thread has a setting of its own
+            return self._ahead(draws)
+
+        with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)) as helper:
+            for labelled in helper.map(ahead, blocks):
+                self.block.main(*labelled)

@@ -5,7 +5,10 @@ the same when they do not, so results depend on neither timing nor placement.
 """
 
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from math import isfinite
 from time import monotonic
 from typing import Any
@@ -73,7 +76,8 @@ class Trainer:
             if self.examined < 0:
                 self._examine()
             if not self.done:
-                self._train(deadline)
+                with ThreadPoolExecutor(1) as helper:
+                    self._train(deadline, helper)
         self._collect(keep=0 if self.done else None)
         self.wall_s = monotonic() - self._since
         return self._report()
@@ -90,7 +94,7 @@ class Trainer:
         for_reward = self.schedule.for_reward(start)
         return end, self.collector.start(weights, self.alive, start, end, for_reward=for_reward)
 
-    def _train(self, deadline: float) -> None:
+    def _train(self, deadline: float, helper: Executor) -> None:
         ahead = self._order(self.env_steps, self.acting) if self.env_steps < self.plan.env_steps else None
         if not ahead:  # resumed with a budget that is already spent
             self._examine()
@@ -101,8 +105,11 @@ class Trainer:
             if rows is None:
                 return
             more = end < self.plan.env_steps and monotonic() < deadline and self.alive
+            learn: Callable[[], Progress] = partial(self.learner.learn, rows, end)
+            if self.progress.concurrent:  # the environments stay on this thread, since some are tied to it
+                learn = helper.submit(learn).result
             ahead = self._order(end, self.acting) if more else None
-            self._accept(self.learner.learn(rows, end))
+            self._accept(learn())
             self.env_steps = end
             if end % self.plan.eval_every == 0 or end == self.plan.env_steps:
                 self._examine()

@@ -41,7 +41,8 @@ def update_figures(plan: Plan, seconds: float, peak: float) -> dict[str, float]:
         lambda: len(collector.start(weights["policy"], [0], 0, method.round_steps, for_reward=False).result().obs),
         seconds / 4,
     )
-    updates, flops = rate(update, seconds), counter.flops / agent.period
+    updates = max(rate(update, seconds / 4) for _ in range(4))  # the best of several, as the peak is
+    flops = counter.flops / agent.period
     ratio = Schedule(method).updates(10**9) / 10**9
     return {
         "updates_per_s": updates,
@@ -65,7 +66,7 @@ def against_stable_baselines(seconds: float, peak: float, compile: bool) -> dict
         model.train(gradient_steps=10, batch_size=256)
         return 10
 
-    theirs = rate(update, seconds)
+    theirs = max(rate(update, seconds / 4) for _ in range(4))
     figures = {"stable_baselines3_updates_per_s": theirs}
     for label in ("ours", "ours_compiled")[: 1 + compile]:
         ours = update_figures(plan_for("sqil-paper", compile=label != "ours", **PLAIN_SAC), seconds, peak)
