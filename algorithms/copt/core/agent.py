@@ -174,6 +174,7 @@ class Agent:
             *self.nets.buffers(),
             *hyperparameters,
             self.replay.table,
+            self.replay.episodes,
             self.replay.starts,
             self.replay.fill,
         )

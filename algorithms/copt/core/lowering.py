@@ -1,4 +1,4 @@
-"""Operations spelled another way for the CPU's compiler, whose own form of them is slow."""
+"""Operations spelled another way for the compiler, whose own form of them is slow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,8 +48,8 @@ def layer_norm(
     return y if shift is None else y + shift, mean, inverse
 
 
-FOR_CPU: dict[Any, Callable[..., Any]] = {
+FOR_GPU: dict[Any, Callable[..., Any]] = {torch.ops.aten.baddbmm.default: baddbmm}
+FOR_CPU = FOR_GPU | {
     torch.ops.aten.erfinv.default: erfinv,
-    torch.ops.aten.baddbmm.default: baddbmm,
     torch.ops.aten.native_layer_norm.default: layer_norm,
 }

@@ -137,8 +137,10 @@ class Method(Settings):
         replay, uniform = ctx.replay, ctx.rng.uniform(batches * self.batch_size)
         place = torch.arange(uniform.shape[1], device=uniform.device) % self.batch_size
         from_expert = place + 1 <= per_row(self.share_of_expert(ctx)) * self.batch_size + 1e-3
-        index = torch.where(from_expert, replay.expert_index(uniform), replay.policy_index(uniform))
-        return self.label(ctx, index)
+        expert = replay.expert_index(uniform)
+        if used(self.early_bias) and self.needs_demos:
+            expert = replay.early_index(expert, ctx.rng.uniform(uniform.shape[1]), self.early_bias)
+        return self.label(ctx, torch.where(from_expert, expert, replay.policy_index(uniform)))
 
     def label(self, ctx: Context, index: Tensor) -> Batch:
         """The rows at `index` as n-step transitions under the current reward."""

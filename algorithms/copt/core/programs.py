@@ -14,7 +14,7 @@ from torch import Tensor
 
 from copt.cache import cache_dir
 from copt.core.draws import Draws, derive_seed
-from copt.core.lowering import FOR_CPU
+from copt.core.lowering import FOR_CPU, FOR_GPU
 
 BLOCKS_PER_DRAW = 32
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -89,7 +89,7 @@ class Kernel:
             return list(self.function(Draws(tensors[0]), *tensors[1:count]) or ())
 
         on_cpu = arguments[0].is_cpu
-        graph = make_fx(lambda *tensors: flat(list(tensors)), FOR_CPU if on_cpu else None)(*arguments, *self.state)
+        graph = make_fx(lambda *tensors: flat(list(tensors)), FOR_CPU if on_cpu else FOR_GPU)(*arguments, *self.state)
         graph.graph.eliminate_dead_code()
         slots = graph.graph.find_nodes(op="placeholder")[count:]
         self.state = [tensor for tensor, slot in zip(self.state, slots, strict=True) if slot.users]

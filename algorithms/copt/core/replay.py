@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from copt.core.batch import ABSORBED, Batch, Rows
+from copt.core.losses import PerRun, per_row
 from copt.core.scaling import Scaling
 
 REPLAY, ROLLOUTS = 0, 1
@@ -23,6 +24,11 @@ class Replay:
         expert = torch.zeros(0, sum(self.widths)) if demos is None else self._encode(demos, expert=True)[0]
         self.demo_steps = 0 if demos is None else len(demos.obs)
         self.expert_rows = len(expert)
+        ends = np.flatnonzero(self._columns(expert).ahead == 0)
+        lengths = np.diff(ends, prepend=-1)
+        episodes = np.stack((ends + 1 - lengths, lengths), 1).repeat(lengths, 0)
+        self.episodes = torch.tensor(episodes, dtype=torch.int32, device=device)
+        """For each expert row, its episode's first row and length."""
         self.capacities = capacities
         sizes = np.repeat(capacities, runs)
         self._starts = (self.expert_rows + sizes.cumsum() - sizes).reshape(2, runs)
@@ -77,6 +83,14 @@ class Replay:
 
     def expert_index(self, uniform: Tensor, *, absorbing: bool = True) -> Tensor:
         return (uniform * (self.expert_rows if absorbing else self.demo_steps)).long()
+
+    def early_index(self, index: Tensor, uniform: Tensor, bias: PerRun) -> Tensor:
+        """A row in the episode of each expert row `index`, uniform^(1 + bias) of the way through it.
+
+        The start of an episode is a small share of the demonstrations, but a learner has to get it right first.
+        """
+        start, length = self.episodes[index].long().unbind(-1)
+        return start + torch.minimum((uniform ** (1 + per_row(bias)) * length).long(), length - 1)
 
     def policy_index(self, uniform: Tensor, ring: int = REPLAY, newest: int = 0) -> Tensor:
         """Rows of each run's own ring: any of them, or one of its `newest`."""

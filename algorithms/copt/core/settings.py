@@ -65,6 +65,7 @@ class Settings:
     batch_size: Size = 256
     reward_batch: Annotated[int, Range(0, 1 << 16)] = 0
     expert_share: Share = 0.5
+    early_bias: Annotated[float, Range(0, 10, stacks=True, gates=True)] = 1.0
     n_step: Period = 4
     gamma: Annotated[float, Range(0, 0.99999, stacks=True)] = 0.99
     critic_rate: Scalar = 2e-3
@@ -73,7 +74,7 @@ class Settings:
     target_clip: Weight = 0.0
 
     # Actor
-    actor_rate: Scalar = 1.5e-3
+    actor_rate: Scalar = 2e-3
     actor_every: Period = 2
     actor_delay: Scalar = 0.0
     alpha: Scalar = 0.01

@@ -82,7 +82,7 @@ class CoptAil(DensityReward):
     density_weight: Scalar = 1.0
     discriminator_rate: Scalar = 1e-3
     penalty_weight: Weight = 0.5
-    bc_weight: Weight = 1.0
+    bc_weight: Weight = 3.0
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
         own = {"discriminator": Scorer(runs, 2 * architecture.features, self.width), "level": Constant(runs)}

@@ -15,6 +15,7 @@ PUBLISHED: dict[str, Any] = {
     "pessimism": 1.0,
     "batch_size": 512,
     "expert_share": 0.5,
+    "early_bias": 0.0,
     "n_step": 1,
     "gamma": 0.99,
     "critic_rate": 3e-4,

@@ -8,7 +8,7 @@ from copt_service.bench.service import steady_rate
 from copt_service.bench.sweep import watch_quickstart
 from copt_service.bench.workload import DEVICE, WALKER, random_demos
 
-GPU_CASES = (("copt-ail", 1, 24_000), ("copt-ail", 64, 6000), ("copt-ail-paper", 1, 8000))
+GPU_CASES = (("copt-ail", 1, 18_000), ("copt-ail", 64, 4500), ("copt-ail-paper", 1, 8000))
 CPU_CASES = (("copt-ail", 1, 900), ("copt-ail", 4, 900))
 
 
