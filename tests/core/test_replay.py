@@ -57,3 +57,15 @@ def test_without_absorbing_states_only_a_termination_stops_bootstrapping():
     table = replay(2)
     table.add(Rows.join([rows(5, 2), rows(5, 2, run=1, terminated=True)]))
     assert table[table.starts[0, :, None] + torch.arange(2)].discount.tolist() == [[1, 1], [1, 0]]
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.sampled_from([0.0, 1.0, 3.0]))
+def test_early_rows_stay_in_their_episode_and_follow_the_power_law(lengths, bias):
+    demos = Rows.join([rows(100 * episode, length) for episode, length in enumerate(lengths)])
+    table = Replay(replay(1).scaling, demos, 1, (1, 1), torch.device("cpu"))
+    uniform = (torch.arange(2000)[None] + 0.5) / 2000
+    for row, obs in enumerate(demos.obs[:, 0].astype(int)):
+        steps = table[table.early_index(torch.full((1, 2000), row), uniform, bias)].obs.flatten() - obs // 100 * 100
+        length = lengths[obs // 100]
+        shares = np.bincount(steps.long(), minlength=length).cumsum() / 2000
+        np.testing.assert_allclose(shares, (np.arange(1, length + 1) / length) ** (1 / (1 + bias)), atol=1e-3)

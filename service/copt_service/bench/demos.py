@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
+import msgpack
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -94,6 +95,31 @@ def _rllib(path: Path, data: Data) -> None:
     pq.write_table(table, path)
 
 
+def _rllib_episodes(path: Path, data: Data) -> None:
+    """An episode's state in msgpack, with an array for every step."""
+
+    def steps(rows: np.ndarray) -> dict[str, Any]:
+        form = {b"nd": True, b"type": rows.dtype.str, b"kind": b"", b"shape": rows.shape[1:]}
+        return {"data": [form | {b"data": row.tobytes()} for row in rows], "lookback": 0}
+
+    cells = (
+        {"id_": str(i), "t_started": 0, "is_terminated": False}
+        | dict(zip(("observations", "actions", "rewards"), map(steps, episode), strict=True))
+        for i, episode in enumerate(data.episodes())
+    )
+    pq.write_table(pa.table({"item": pa.array(map(msgpack.packb, cells), pa.large_binary())}), path, 25)
+
+
+def _minari_arrow(path: Path, data: Data) -> None:
+    for i, (obs, action, reward) in enumerate(data.episodes()):
+        flags = dict.fromkeys(("terminations", "truncations"), np.zeros(len(obs), bool))
+        padded = {"actions": np.r_[action, action[:1]], "rewards": np.r_[reward, reward[:1]]}
+        (folder := path / "data" / str(i)).mkdir(parents=True)
+        table = _table({"observations": obs, **padded, **flags})
+        with pa.ipc.new_file(str(folder / "part-0.arrow"), table.schema) as writer:
+            writer.write_table(table)
+
+
 def _iq_learn(path: Path, data: Data) -> None:
     obs, action, reward = ([tuple(episode) for episode in column] for column in data)
     states = {"states": [rows[:-1] for rows in obs], "next_states": [rows[1:] for rows in obs]}
@@ -109,6 +135,7 @@ WRITERS: dict[str, Callable[[Path, Data], object]] = {
     "npz": lambda path, data: _npz(path, data.flat("obs", "actions", "rewards", "dones")),
     "d4rl": lambda path, data: _hdf5(path, data.flat("observations", "actions", "rewards", "terminals")),
     "minari": lambda path, data: write_minari(data.demos(), path),
+    "minari_arrow": _minari_arrow,
     "robomimic": lambda path, data: _hdf5(
         path, {f"data/demo_{i}/{key}": value for i, demo in enumerate(_by_episode(data)) for key, value in demo.items()}
     ),
@@ -124,10 +151,15 @@ WRITERS: dict[str, Callable[[Path, Data], object]] = {
         pickle.dumps([{key: list(rows) for key, rows in episode.items()} for episode in _by_episode(data)])
     ),
     "rllib_packed": _rllib,
+    "rllib_episodes": _rllib_episodes,
     "iq_learn": _iq_learn,
 }
 _WITH_NEXT_OBS = ("rllib_packed", "iq_learn")
-_PICKLED_STEPS = ("step_lists", *_WITH_NEXT_OBS)  # slow to write, so left out of the largest and the quick runs
+_PICKLED_STEPS = (
+    "step_lists",
+    "rllib_episodes",
+    *_WITH_NEXT_OBS,
+)  # slow to write, so left out of the largest and the quick runs
 
 
 def measure(quick: bool) -> dict[str, Any]:

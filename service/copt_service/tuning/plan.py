@@ -10,7 +10,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from copt.core.method import Method
 from copt.errors import InputError, unknown
@@ -36,6 +36,12 @@ class RunPlan(BaseModel):
     """The swept values."""
     hyperparameters: dict[str, Any]
     """All of them, so that resuming does not depend on a later version's defaults."""
+
+    @field_validator("hyperparameters")
+    @classmethod
+    def _as_trained(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """A hyperparameter that is newer than the file takes the value that leaves training as it was."""
+        return {"early_bias": 0.0} | stored
 
 
 class TrialPlan(BaseModel):

@@ -70,15 +70,36 @@ def _by_agent(columns: Mapping[str, Any], options: ReadOptions) -> ReadOptions:
     return options
 
 
+class _Column:
+    """Rows that grow in place, where joining a list of pieces would hold them twice."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.data = name, bytearray()
+        self.form: np.ndarray | None = None
+
+    def append(self, rows: np.ndarray) -> None:
+        self.form = rows[:0].copy() if self.form is None else self.form
+        if rows.shape[1:] != self.form.shape[1:]:
+            raise InputError(f"The rows of {self.name!r} differ in length.")
+        if (wider := np.result_type(rows, self.form)) != self.form.dtype:
+            self.data, self.form = bytearray(self.array().astype(wider).data), self.form.astype(wider)
+        self.data += rows.astype(wider, copy=False).tobytes()
+
+    def array(self) -> np.ndarray:
+        assert self.form is not None
+        return np.frombuffer(self.data, self.form.dtype).reshape(-1, *self.form.shape[1:])
+
+
 def _join(batches: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
-    pieces: dict[str, list[np.ndarray]] = {}
+    columns: list[_Column] = []
     for batch in map(Columns, filter(None, batches)):
-        if not pieces:
+        if not columns:
             options = _by_agent(batch, options)
-            pieces = {name: [] for names in assign_roles(batch, options).values() for name in names}
-        for name, arrays in pieces.items():
-            arrays.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
-    return gather({name: np.concatenate(pieces.pop(name)) for name in list(pieces)}, options, by_episode=False)
+            columns = [_Column(name) for names in assign_roles(batch, options).values() for name in names]
+        for column in columns:
+            values = batch[column.name]
+            column.append(np.asarray(values) if column.name == "eps_id" else numbers(values, column.name))
+    return gather({column.name: column.array() for column in columns}, options, by_episode=False)
 
 
 def _batch(line: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:

@@ -1,0 +1,32 @@
+"""An output folder that release 0.1.0 wrote still opens. `answers.json` holds what that release computed from it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from copt.core.policy import Policy
+from copt.methods.learned_reward import LearnedReward
+from copt_service.tuning import resume_experiment
+
+FOLDER = Path(__file__).parent / "stored/version1"
+
+
+def test_its_policy_and_reward_give_the_same_answers():
+    [folder] = (FOLDER / "policies").iterdir()
+    answers = json.loads((FOLDER / "answers.json").read_text())
+    obs, action = np.array(answers["obs"]), np.array(answers["action"])
+    np.testing.assert_allclose(Policy.load(folder).act(obs), action, atol=1e-6)
+    np.testing.assert_allclose(LearnedReward.load(folder)(obs, action, obs), answers["reward"], atol=1e-5)
+
+
+def test_it_resumes_from_its_checkpoint_with_its_own_settings(ray_cluster, mlflow_store, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_store.tracking_uri)
+    out = shutil.copytree(FOLDER, tmp_path / "out")
+    [before] = json.loads((out / "results.json").read_text())["runs"]
+    [after] = resume_experiment(out, ["env_steps=200"])["runs"]
+    assert (after["status"], after["env_steps"]) == ("finished", 200)
+    assert after["wall_curve"][:2] == before["wall_curve"]
+    [[stored]] = [trial["runs"] for trial in json.loads((out / "settings.json").read_text())["trials"]]
+    assert stored["hyperparameters"] == before["hyperparameters"] | {"early_bias": 0}
