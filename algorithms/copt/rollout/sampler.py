@@ -5,6 +5,7 @@ environments are therefore only a cache: a new sampler, after a crash or a resum
 returns the same rows.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -138,31 +139,56 @@ class _Episode:
         return row
 
 
+class _Explorer(torch.nn.Module):
+    """Raw observations and uniforms, both [runs, environments, ...], to one action for each environment."""
+
+    def __init__(self, actor: torch.nn.Module, scaling: Scaling) -> None:
+        super().__init__()
+        self.actor, self.scaling = actor, scaling
+
+    def forward(self, obs: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+        unit = self.actor(self.scaling.features(obs)).sample(uniform)
+        # A run can overflow before the trainer sees it diverge, and must not take the others down.
+        return self.scaling.from_unit(unit.nan_to_num()).flatten(0, 1)
+
+
 class Sampler:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.scaling = Scaling(setup.architecture)
         load_weights(self.scaling, setup.scaling)
-        self._actors: dict[int, torch.nn.Module] = {}
+        self._explorers: dict[tuple[int, int], tuple[torch.nn.Module, Any]] = {}
         self._episodes: dict[Stream, _Episode] = {}
 
+    def _explorer(self, weights: Weights, runs: int, envs: int) -> Any:
+        """Traced, since Python's share of so small a network would cost more than most simulators' steps."""
+        if (runs, envs) not in self._explorers:
+            architecture = self.setup.architecture
+            actor, spaces = architecture.actor(runs).requires_grad_(False), architecture.spaces
+            example = torch.zeros(runs, envs, spaces.obs_dim), torch.zeros(runs, envs, spaces.action_dim)
+            with warnings.catch_warnings(action="ignore"):  # that the shapes are fixed
+                traced = torch.jit.trace(_Explorer(actor, self.scaling), example, check_trace=False)
+            self._explorers = {(runs, envs): (actor, traced.forward)}
+        actor, explore = self._explorers[runs, envs]
+        load_weights(actor, weights)
+        return explore
+
     @torch.inference_mode()
+    @torch.jit.optimized_execution(False)  # it would change rounding after the first few calls
     def sample(self, order: Order) -> Sample:
         runs, longest = len(next(iter(order.weights.values()))), max(order.steps)
-        if runs not in self._actors:
-            self._actors = {runs: self.setup.architecture.actor(runs)}
-        actor, scaling = self._actors[runs], self.scaling
-        load_weights(actor, order.weights)
+        explore = self._explorer(order.weights, runs, len(order.streams) // runs)
         episodes = [self._episode(stream, cursor) for stream, cursor in zip(order.streams, order.cursors, strict=True)]
         width = self.setup.architecture.spaces.action_dim
         uniforms = torch.from_numpy(np.stack([s.noise(order.env_steps, longest, width) for s in order.streams], 1))
         rows: list[list[tuple[Any, ...]]] = [[] for _ in episodes]
         failures: dict[int, str] = {}
         for step, uniform in enumerate(uniforms.unflatten(1, (runs, -1))):
-            obs = torch.from_numpy(np.array([episode.obs for episode in episodes])).unflatten(0, (runs, -1))
-            unit = 2 * uniform - 1 if order.random else actor(scaling.features(obs)).sample(uniform)
-            # A run can overflow before the trainer sees it diverge, and must not take the others down.
-            actions = scaling.from_unit(unit.nan_to_num()).flatten(0, 1).numpy()
+            if order.random:
+                actions = self.scaling.from_unit(2 * uniform - 1).flatten(0, 1).numpy()
+            else:
+                obs = np.array([episode.obs for episode in episodes]).reshape(*uniform.shape[:2], -1)
+                actions = explore(torch.from_numpy(obs), uniform).numpy()
             for episode, action, steps, taken in zip(episodes, actions, order.steps, rows, strict=True):
                 if step < steps and episode.stream.run not in failures:
                     with self.setup.guard(failures, episode.stream.run):
