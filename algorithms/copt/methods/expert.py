@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from copt.core.losses import n_step_return
 from copt.core.method import Method
 from copt.core.networks import Architecture, Critic
-from copt.core.settings import Count, Period, Range, Share
+from copt.core.settings import Count, Period, Range, Scalar, Share
 from copt.core.steps import Context, Step
 from copt.errors import InputError
 from copt.methods.presets import PUBLISHED
@@ -27,6 +27,7 @@ class Expert(Method):
     absorbing: bool = False
     expert_share: Share = 0.0
     n_step: Period = 5
+    actor_rate: Scalar = 1.5e-3
     cut_share: Share = 0.0
     random_steps: Count = 2000
     learning_starts: Count = 1000

@@ -23,7 +23,7 @@ from copt.spaces import Spaces
 
 __all__ = ["Plan", "Run"]
 
-COMPILE_FROM_UPDATES = {"cpu": 40_000, "cuda": 100_000}
+COMPILE_FROM_UPDATES = {"cpu": 20_000, "cuda": 100_000}
 """Runs with fewer updates end before compiling would pay for itself. On a GPU, 16 stacked runs cost about one."""
 
 
