@@ -49,7 +49,8 @@ def layer_norm(
 
 
 FOR_GPU: dict[Any, Callable[..., Any]] = {torch.ops.aten.baddbmm.default: baddbmm}
-FOR_CPU = FOR_GPU | {
+FOR_CPU: dict[Any, Callable[..., Any]] = {
+    **FOR_GPU,
     torch.ops.aten.erfinv.default: erfinv,
     torch.ops.aten.native_layer_norm.default: layer_norm,
 }

@@ -169,8 +169,8 @@ class Sampler:
             with warnings.catch_warnings(action="ignore"):  # that the shapes are fixed
                 traced = torch.jit.trace(_Explorer(actor, self.scaling), example, check_trace=False)
             self._explorers = {(runs, envs): (actor, traced.forward)}
-        actor, explore = self._explorers[runs, envs]
-        load_weights(actor, weights)
+        network, explore = self._explorers[runs, envs]
+        load_weights(network, weights)
         return explore
 
     @torch.inference_mode()
