@@ -14,11 +14,13 @@ from copt.training.workers import Worker
 from copt_service.bench.products import ProductCounter, peak_gflops
 from copt_service.bench.workload import DEVICE, WALKER, plan_for, random_demos, rate
 
+ROUND = 100
+"""Updates in one call, as in training. Threads and a GPU overlap work only within a call."""
 PLAIN_SAC: dict[str, Any] = {"critics": 2, "batch_size": 256, "learn_alpha": True, "orthogonal": False}
 """With these, `sqil-paper` takes exactly the steps of Stable-Baselines3's SAC, on networks of the same sizes."""
 
 
-def update_figures(plan: Plan, seconds: float, peak: float) -> dict[str, float]:
+def update_figures(plan: Plan, seconds: float) -> dict[str, float]:
     """`steps_per_s` is for one process that samples and learns in turn."""
     plain, agent = plan.agent(DEVICE), plan.agent(DEVICE)
     plain.compile = plain.capture = False
@@ -27,7 +29,7 @@ def update_figures(plan: Plan, seconds: float, peak: float) -> dict[str, float]:
         each.update(1)
     with ProductCounter() as counter:
         plain.update(1)
-    blocks = 1 if DEVICE.type == "cpu" else 32
+    blocks = max(1, ROUND // agent.period) if agent.compile or agent.capture else 1
 
     def update() -> int:
         agent.update(blocks)
@@ -48,11 +50,10 @@ def update_figures(plan: Plan, seconds: float, peak: float) -> dict[str, float]:
         "updates_per_s": updates,
         "steps_per_s": 1 / (ratio / updates + 1 / steps),
         "mflop_per_update": flops / 1e6,
-        "share_of_peak": updates * flops / 1e9 / peak,
     }
 
 
-def against_stable_baselines(seconds: float, peak: float, compile: bool) -> dict[str, Any]:
+def against_stable_baselines(seconds: float, compile: bool) -> dict[str, Any]:
     if not find_spec("stable_baselines3"):
         return {"not_run": "install the `bench` extra"}
     from stable_baselines3 import SAC
@@ -69,13 +70,13 @@ def against_stable_baselines(seconds: float, peak: float, compile: bool) -> dict
     theirs = max(rate(update, seconds / 4) for _ in range(4))
     figures = {"stable_baselines3_updates_per_s": theirs}
     for label in ("ours", "ours_compiled")[: 1 + compile]:
-        ours = update_figures(plan_for("sqil-paper", compile=label != "ours", **PLAIN_SAC), seconds, peak)
+        ours = update_figures(plan_for("sqil-paper", compile=label != "ours", **PLAIN_SAC), seconds)
         figures |= {f"{label}_updates_per_s": ours["updates_per_s"], f"{label}_ratio": ours["updates_per_s"] / theirs}
     return figures
 
 
 def measure(quick: bool) -> dict[str, Any]:
-    seconds, peak = 0.5 if quick else 2.0, peak_gflops(DEVICE)
+    seconds, peak = 0.5 if quick else 2.0, 0.0
     compile = not quick and can_compile(DEVICE)
     plans = {name: plan_for(name) for name in names() if build_method(name).interacts}
     plans["copt-ail, full size"] = plan_for("copt-ail", size="full")
@@ -87,8 +88,11 @@ def measure(quick: bool) -> dict[str, Any]:
         for size in ("small", "full"):
             plans[f"copt-ail, {size} size, compiled"] = plan_for("copt-ail", compile=True, size=size)
         plans["copt-ail-paper, compiled"] = plan_for("copt-ail-paper", compile=True)
-    return {
-        "peak_gflops": peak,
-        "methods": {label: update_figures(plan, seconds, peak) for label, plan in plans.items()},
-        "plain_sac": against_stable_baselines(2 * seconds, peak, compile),
-    }
+    methods = {}
+    for index, (label, plan) in enumerate(plans.items()):
+        methods[label] = update_figures(plan, seconds)
+        if index % 4 == 0:  # a peak taken in one busy moment would flatter every share
+            peak = max(peak, peak_gflops(DEVICE))
+    for figures in methods.values():
+        figures["share_of_peak"] = figures["updates_per_s"] * figures["mflop_per_update"] / 1e3 / peak
+    return {"peak_gflops": peak, "methods": methods, "plain_sac": against_stable_baselines(2 * seconds, compile)}
