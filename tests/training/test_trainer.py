@@ -92,7 +92,14 @@ def test_the_fast_paths_match_the_plain_one(name):
             assert np.median(abs(states[0][key] - value)) < (1e-5 if device.type == "cpu" else 2e-4), key
 
 
-@pytest.mark.parametrize(("name", "apart"), [("sqil", True), pytest.param("hype-paper", False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "apart"),
+    [
+        ("sqil", True),
+        pytest.param("copt-ail", True, marks=pytest.mark.slow),
+        pytest.param("hype-paper", False, marks=pytest.mark.slow),
+    ],
+)
 def test_a_second_core_changes_no_result(name, apart):
     """HyPE's batches depend on the count of updates, so they must not be drawn ahead."""
     if not can_compile(torch.device("cpu")):
