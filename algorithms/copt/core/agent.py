@@ -189,7 +189,9 @@ class Agent:
         def lane(beside: bool, draws: Draws, batches: Batches) -> None:
             for update, batch in enumerate(batches, 1):
                 for step in steps:
-                    for _ in range(step.repeats * (step.beside == beside and update % step.every == 0)):
+                    if step.beside != beside or update % step.every:
+                        continue
+                    for _ in range(step.repeats):
                         kernels[step.name](draws, *(batch if step.on_batch else ()))
             if counted and not beside:
                 self.clock.add_(period)

@@ -212,13 +212,12 @@ class _Memo(dict[int, Any]):
         self.count = 0
         self._stream = stream
         self._previous = (0, 0, 0, 0)
-        self._run_starts: list[int] = []
         self._runs: list[_Run] = []
         self._reread: dict[int, Any] = {}
 
     def __missing__(self, index: int) -> Any:
         if index not in self._reread:  # references mostly come in order, so the next few are read along
-            run = self._runs[bisect_right(self._run_starts, index) - 1]
+            run = self._runs[bisect_right(self._runs, index, key=attrgetter("first")) - 1]
             row, between = divmod(index - run.first, run.stride)
             if between or not 0 <= row < run.length:
                 raise KeyError(index)
@@ -242,7 +241,6 @@ class _Memo(dict[int, Any]):
             pickled, like = stream.read(end - start), stack[-1]
             if len(arrays := read_alike(pickled, like, stream.read(2**16))):
                 position = end + pickled.rfind(like.tobytes())
-                self._run_starts.append(index + stride)
                 self._runs.append(_Run(index + stride, stride, len(arrays), position, end - start, like))
             stack.extend(arrays)
             self.count += stride * len(arrays)
