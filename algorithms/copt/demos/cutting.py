@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from copt.demos.dataset import NOT_TERMINATED, TERMINATED, UNKNOWN, Episodes
+from copt.demos.draining import drain
 from copt.errors import InputError
 
 
@@ -53,7 +54,7 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
     names = set.intersection(*(set(part.columns()) for part in parts))
     joined: dict[str, Any] = {}
     for name in names:
-        joined[name] = np.concatenate([vars(part).pop(name) for part in parts])
+        joined[name] = drain([vars(part).pop(name) for part in parts])
     return Rows(**joined, notes=[note for part in parts for note in part.notes])
 
 

@@ -13,6 +13,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from copt.demos.archives import Npz
+from copt.demos.draining import drain
 from copt.demos.limits import allowance, explained
 from copt.errors import InputError
 from copt.files import replacing
@@ -90,25 +91,27 @@ class Episodes(Sequence[Episode]):
                 raise InputError(f"The episodes need {needed} rows of {name}, but there are {len(tidy[name])}.")
 
     @classmethod
-    def join(cls, parts: Sequence["Episode | Episodes"]) -> "Episodes":
-        """Lay single episodes or whole collections end to end. Rewards and states stay only if every part has them."""
-        if len(parts) == 1 and isinstance(parts[0], Episodes):
-            return parts[0]
+    def join(cls, parts: list["Episode | Episodes"]) -> "Episodes":
+        """Lay single episodes or whole collections end to end. Rewards and states stay only if every part has them.
+
+        Empties `parts`, so that what only the list holds is freed on the way.
+        """
+        if len(parts) == 1 and isinstance(only := parts[0], Episodes):
+            return only
         if not parts:
             raise InputError("There are no episodes in the demonstrations.")
-        columns = [vars(part) if isinstance(part, Episodes) else _columns(part) for part in parts]
+        columns = [dict(vars(part)) if isinstance(part, Episodes) else _columns(part) for part in parts]
+        parts.clear()
         joined: dict[str, Any] = {}
         for name in (field.name for field in fields(cls)):
-            arrays = [column[name] for column in columns]
-            if any(array is None for array in arrays):
+            if any(column[name] is None for column in columns):
                 continue
+            arrays = [np.asarray(column.pop(name)) for column in columns]
             if name == "action":  # one file's whole numbers may join another's fractions
                 arrays = [_matrix(array, "actions") for array in arrays]
-            try:
-                joined[name] = np.concatenate(arrays, dtype=np.float32 if name == "obs" else None)
-            except ValueError:
-                shapes = sorted({np.shape(array)[1:] for array in arrays})
-                raise InputError(f"Episodes disagree on the shape of one {name}: {shapes[:5]}.") from None
+            if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+                raise InputError(f"Episodes disagree on the shape of one {name}: {sorted(shapes)[:5]}.")
+            joined[name] = drain(arrays, np.float32 if name == "obs" else None)
         return cls(**joined)
 
     @cached_property

@@ -7,23 +7,19 @@ opcodes here. Nothing is imported, and the only functions called are those in AL
 
 import io
 import pickletools
-from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
-from operator import attrgetter
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
 from copt.demos.limits import check_depth, spend
+from copt.demos.pickled_steps import ARRAYS, Block, List, Memo, finished, make_tuple, unblocked
 from copt.errors import InputError
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
-_ARRAYS = (np.ndarray, np.generic)
 _OBJECT_BYTES = 32  # what one Python object is charged
-_MANY_STEPS, _STEP_BYTES = 32, 2**11
-_FORM = attrgetter("shape", "dtype")
 
 
 @dataclass(slots=True)
@@ -33,10 +29,6 @@ class _Dtype:
 
 class _Record(dict):
     """An instance of a plain data class, as its attributes."""
-
-
-class _List(list):
-    __slots__ = ("memo_index",)
 
 
 class _Unbuilt:
@@ -51,9 +43,9 @@ def _dtype(code: str, *_: object) -> _Dtype:
     return _Dtype(dtype)
 
 
-def _array(data: bytes | str | list, kind: _Dtype, shape: tuple[int, ...], order: str = "C", axes: Any = None) -> Any:
+def _array(data: Any, kind: _Dtype, shape: tuple[int, ...], order: str = "C", axes: Any = None) -> Any:
     if kind.dtype.kind == "O":
-        if not isinstance(data, list) or len(data) != prod(shape):
+        if not isinstance(data, list | np.ndarray) or len(data) != prod(shape):
             raise ValueError("an object array does not match its shape")
         spend(8 * len(data))
         return np.fromiter(data, object, len(data)).reshape(shape)
@@ -65,7 +57,10 @@ def _array(data: bytes | str | list, kind: _Dtype, shape: tuple[int, ...], order
 
 def _scalar(kind: _Dtype, data: bytes | str) -> Any:
     spend(len(data))
-    return np.frombuffer(_bytes(data), kind.dtype)[0] if data else ""
+    if not data:
+        return ""
+    array = np.frombuffer(_bytes(data), kind.dtype).reshape(())
+    return array[()] if kind.dtype.isnative else array  # a scalar would forget the byte order that the file has
 
 
 def _bytes(data: Any = b"", _encoding: str = "latin1") -> bytes:
@@ -77,7 +72,7 @@ def _bytes(data: Any = b"", _encoding: str = "latin1") -> bytes:
 
 def _list(items: Any = (), _maxlen: object = None) -> list:
     spend(_OBJECT_BYTES * len(items))
-    return _List(items)
+    return List(items)
 
 
 def _dict(pairs: Any = ()) -> dict:
@@ -171,6 +166,7 @@ _VALUES = "INT BININT BININT1 BININT2 LONG LONG1 FLOAT BINFLOAT STRING BINSTRING
 _VALUES += " SHORT_BINUNICODE BINUNICODE8 BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8"
 _KINDS = dict.fromkeys(_VALUES.split(), "VALUE") | dict.fromkeys(["BINGET", "LONG_BINGET"], "GET")
 _KINDS |= dict.fromkeys(["MEMOIZE", "BINPUT", "LONG_BINPUT"], "PUT") | {"NEWOBJ": "REDUCE"}
+_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _OPCODES = {
     op.code.encode("latin1"): (_KINDS.get(op.name, op.name), op.arg and op.arg.reader) for op in pickletools.opcodes
 }
@@ -178,99 +174,14 @@ _OPCODES[b"\x96"] = ("VALUE", pickletools.read_bytes8)  # BYTEARRAY8, without th
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
-def read_alike(pickled: bytes, array: Any, data: bytes) -> np.ndarray:
-    """[n, *array.shape]: the arrays at the start of `data` that are pickled as `array` was, but for their own bytes."""
-    start = pickled.rfind(array.tobytes()) if array.dtype.kind in "iuf" and array.flags.c_contiguous else -1
-    if start < 0 or array.nbytes < 4:  # fewer bytes could be mistaken for opcodes
-        return np.empty(0)
-    end, template = start + array.nbytes, np.frombuffer(pickled, np.uint8)
-    rows = np.frombuffer(data, np.uint8, len(data) // len(pickled) * len(pickled)).reshape(-1, len(pickled))
-    alike = (rows[:, :start] == template[:start]).all(axis=1) & (rows[:, end:] == template[end:]).all(axis=1)
-    count = len(rows) if alike.all() else alike.argmin()
-    return rows[:count, start:end].copy().view(array.dtype).reshape(count, *array.shape)
-
-
-class _Run(NamedTuple):
-    """`length` arrays of `like`'s form: in the memo from `first` on, and in the file from `position` on."""
-
-    first: int
-    stride: int
-    length: int
-    position: int
-    spacing: int
-    like: Any
-
-
-class _Memo(dict[int, Any]):
-    """What a pickle may refer back to.
-
-    Many pickles hold a small array for every step. Runs of those are read in bulk, at a tenth of their opcodes' cost,
-    and only their place in the file is remembered.
-    """
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.count = 0
-        self._stream = stream
-        self._previous = (0, 0, 0, 0)
-        self._runs: list[_Run] = []
-        self._reread: dict[int, Any] = {}
-
-    def __missing__(self, index: int) -> Any:
-        if index not in self._reread:  # references mostly come in order, so the next few are read along
-            run = self._runs[bisect_right(self._runs, index, key=attrgetter("first")) - 1]
-            row, between = divmod(index - run.first, run.stride)
-            if between or not 0 <= row < run.length:
-                raise KeyError(index)
-            count = min(run.length - row, 32 if index - run.stride in self._reread else 1)
-            here, like = self._stream.tell(), run.like
-            self._stream.seek(run.position + row * run.spacing)
-            data = self._stream.read((count - 1) * run.spacing + like.nbytes)
-            self._stream.seek(here)
-            arrays = np.ndarray((count, *like.shape), like.dtype, data, strides=(run.spacing, *like.strides))
-            self._reread = dict(zip(range(index, index + count * run.stride, run.stride), arrays, strict=True))
-        return self._reread[index]
-
-    def store_array(self, index: int, stack: list[Any]) -> None:
-        """Remember the array just finished. If it directly follows another, read on while the pattern repeats."""
-        self[index] = stack[-1]
-        stream, end = self._stream, self._stream.tell()
-        start, previous_count, stack_id, height = self._previous
-        stride = self.count - previous_count
-        if (stack_id, height + 1) == (id(stack), len(stack)) and end - start < 2**12 and stride > 0:
-            stream.seek(start)
-            pickled, like = stream.read(end - start), stack[-1]
-            if len(arrays := read_alike(pickled, like, stream.read(2**16))):
-                position = end + pickled.rfind(like.tobytes())
-                self._runs.append(_Run(index + stride, stride, len(arrays), position, end - start, like))
-            stack.extend(arrays)
-            self.count += stride * len(arrays)
-            end = stream.seek(end + (end - start) * len(arrays))
-        self._previous = (end, self.count, id(stack), len(stack))
-
-    def stacked(self, item: Any) -> Any:
-        """`item`, with a finished list of steps made one array."""
-        if type(item) is not _List or (array := _stacked(item)) is item:
-            return item
-        if self.get(index := getattr(item, "memo_index", -1)) is item:
-            self[index] = array
-        return array
-
-
-def _stacked(steps: Any) -> Any:
-    """One array in place of many small ones of a kind, which take more memory than their numbers."""
-    if len(steps) < _MANY_STEPS or not isinstance(first := steps[0], _ARRAYS) or first.dtype.kind not in "biuf":
-        return steps
-    if first.nbytes > _STEP_BYTES or set(map(type, steps)) != {type(first)} or len(set(map(_FORM, steps))) > 1:
-        return steps
-    spend(len(steps) * first.nbytes)
-    return np.array(steps)
-
-
 def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarray] | None = None) -> Any:
-    """The next pickle in `stream`, as arrays, lists, tuples, dicts and scalars. `storage` serves PyTorch's files."""
+    """The next pickle in `stream`, as arrays, lists, tuples, dicts and scalars. `storage` serves PyTorch's files.
+
+    A list of floats, or of many small arrays of one form, comes back as one array.
+    """
     stack: list[Any] = []
     outer: list[list[Any]] = []
-    memo = _Memo(stream)
+    memo, batched = Memo(stream), False
     while True:  # the branches are in order of frequency
         if not (code := stream.read(1)):
             raise EOFError("the pickle ends early")
@@ -278,50 +189,50 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
         arg: Any = reader(stream) if reader else None
         if kind == "PUT":
             index, top = memo.count if arg is None else arg, stack[-1]
-            memo[index], memo.count = top, memo.count + 1
-            if type(top) in (_Unbuilt, _List):
+            memo[index], memo.count = top, max(memo.count, index + 1)
+            if type(top) in (_Unbuilt, List):
                 top.memo_index = index
-            elif isinstance(top, _ARRAYS):
-                memo.store_array(index, stack)
+            elif isinstance(top, ARRAYS):
+                memo.store_step(index, stack)
         elif kind == "GET":
-            stack.append(memo[arg])
+            memo.recall(arg, stack)
         elif kind == "VALUE":
             stack.append(arg)
-        elif kind == "TUPLE1":
-            stack[-1] = (stack[-1],)
+        elif kind in _CONSTANTS:
+            stack.append(_CONSTANTS[kind])
+        elif size := _TUPLES.get(kind):
+            if not {Block, List}.isdisjoint(map(type, stack[-size:])):
+                stack[-size:] = unblocked(stack[-size:])
+            stack[-size:] = [tuple(stack[-size:])]
         elif kind == "REDUCE":
             arguments = stack.pop()
             stack[-1] = stack[-1](*arguments[:8])
         elif kind == "MARK":
             outer.append(stack)
             stack = []
-        elif kind in _CONSTANTS:
-            stack.append(_CONSTANTS[kind])
         elif kind == "TUPLE":
             items, stack = stack, outer.pop()
-            stack.append(_stacked(tuple(items)))
-        elif kind == "TUPLE3":
-            stack[-3:] = [tuple(stack[-3:])]
+            stack.append(make_tuple(items))
         elif kind == "BUILD":
             state, target = stack.pop(), stack[-1]
             stack[-1] = _build(target, state)
             if hasattr(target, "memo_index"):
-                memo.store_array(target.memo_index, stack)
-        elif kind == "TUPLE2":
-            stack[-2:] = [tuple(stack[-2:])]
+                memo.store_step(target.memo_index, stack)
         elif kind == "EMPTY_LIST":
-            stack[-1:] = [*map(memo.stacked, stack[-1:]), _List()]  # the list before it in the same parent is finished
+            stack.append(List())
         elif kind == "EMPTY_DICT":
             stack.append({})
-        elif kind in ("APPENDS", "SETITEMS", "LIST", "DICT"):
-            items, stack = stack, outer.pop()
-            if kind in ("LIST", "DICT"):
-                stack.append([] if kind == "LIST" else {})
-            (list.extend if kind in ("APPENDS", "LIST") else _set_items)(stack[-1], list(map(memo.stacked, items)))
-        elif kind == "APPEND":
-            list.append(stack[-2], stack.pop())
-        elif kind == "SETITEM":
-            _set_items(stack[-3], [stack.pop(-2), stack.pop()])
+        elif kind in ("APPENDS", "APPEND"):
+            items, stack = (stack, outer.pop()) if kind == "APPENDS" else ([stack.pop()], stack)
+            if List.add(target := stack[-1], items, batched):
+                stack[-1] = finished(target)
+                memo.store_step(target.memo_index, stack)
+        elif kind in ("SETITEMS", "SETITEM"):
+            items, stack = (stack, outer.pop()) if kind == "SETITEMS" else ([stack.pop(-2), stack.pop()], stack)
+            _set_items(stack[-1], unblocked(items))
+        elif kind in ("LIST", "DICT"):
+            items, stack = unblocked(stack), outer.pop()
+            stack.append(List(items) if kind == "LIST" else _set_items({}, items))
         elif kind == "STACK_GLOBAL":
             stack[-2:] = [_allowed(*stack[-2:])]
         elif kind == "GLOBAL":
@@ -333,9 +244,11 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
             stack[-1] = storage(key, dtype, int(count))
         elif kind == "STOP":
             del memo
-            spend(_expanded_size(stack[-1], {}, 0))
-            return stack[-1]
-        elif kind not in ("PROTO", "FRAME"):
+            spend(_expanded_size(tree := finished(stack[-1]), {}, 0))
+            return tree
+        elif kind == "PROTO":
+            batched = True
+        elif kind != "FRAME":
             raise InputError(f"The pickle uses {kind}, which is not on the allow-list. Save arrays, lists and dicts.")
 
 
@@ -355,7 +268,7 @@ def _build(target: Any, state: Any) -> Any:
 
 def _expanded_size(node: Any, known: dict[int, int], depth: int) -> int:
     """Bytes once every shared reference is copied out: a few hundred bytes of pickle can describe terabytes."""
-    if isinstance(node, _ARRAYS) and not node.dtype.hasobject:
+    if isinstance(node, ARRAYS) and not node.dtype.hasobject:
         return _OBJECT_BYTES + (node.nbytes or sum(node.shape))
     if not isinstance(node, (list, tuple, dict, np.ndarray)):
         return _OBJECT_BYTES + (4 * len(node) if isinstance(node, (str, bytes)) else 0)

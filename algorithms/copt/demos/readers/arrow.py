@@ -1,5 +1,6 @@
 """Parquet and Arrow files as mappings of columns. Each is converted when asked for, a batch at a time."""
 
+import io
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from copt.demos.draining import drain
 from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
 
@@ -43,7 +45,7 @@ class Table(LazyMapping):
         pieces = [decode(array.to_pylist()) if decode else _to_numpy(array) for array in self.arrays(name)]
         pa.default_memory_pool().release_unused()
         if all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
-            return np.concatenate(pieces) if pieces else np.empty(0)
+            return drain(pieces) if pieces else np.empty(0)
         return [row for piece in pieces for row in piece]
 
 
@@ -61,7 +63,7 @@ class Parquet(Table):
         rows = max(1, 4 * _BATCH_VALUES * meta.num_rows // max(size, 1))
         for batch in self._file.reader.iter_batches(rows, range(meta.num_row_groups), leaves, use_threads=False):
             spend(batch.nbytes - 16 * _BATCH_VALUES)  # dictionary-coded text can be far larger than declared
-            yield batch.column(0)
+            yield pa.concat_arrays([batch.column(0)], pa.system_memory_pool())  # where `drain` can give it back
 
 
 class Ipc(Table):
@@ -69,14 +71,19 @@ class Ipc(Table):
 
     def __init__(self, stream: IO[bytes], *, is_file: bool) -> None:
         self._stream, self._open = stream, pa.ipc.open_file if is_file else pa.ipc.open_stream
-        super().__init__(self._open(stream).schema)
         self._small: pa.Table | None = None
+        reader = self._reader([])
         if stream.seek(0, 2) < 2**22:  # one pass for all columns
-            self._small = pa.Table.from_batches(self._read([]), self._schema)
+            self._small = pa.Table.from_batches(self._read(reader), reader.schema)
+        super().__init__(reader.schema)
 
-    def _read(self, fields: list[int]) -> Iterator[pa.RecordBatch]:
-        self._stream.seek(0)
-        reader = self._open(self._stream, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
+    def _reader(self, fields: list[int]) -> Any:
+        """Over a new mapping of the file, of which only the pages of these fields are read and held."""
+        stream = self._stream
+        source = pa.BufferReader(stream.getvalue()) if isinstance(stream, io.BytesIO) else pa.memory_map(stream.name)
+        return self._open(source, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
+
+    def _read(self, reader: Any) -> Iterator[pa.RecordBatch]:
         is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
             batch.validate(full=True)  # first: even `nbytes` follows offsets, and they come from the file
@@ -86,7 +93,7 @@ class Ipc(Table):
     def _batches(self, name: str) -> Iterator[pa.Array]:
         if self._small is not None:
             return iter(self._small[name].chunks)
-        return (batch.column(0) for batch in self._read([self._schema.get_field_index(name)]))
+        return (batch.column(0) for batch in self._read(self._reader([self._schema.get_field_index(name)])))
 
 
 def _leaves(field: pa.Field) -> Iterator[tuple[str, ...]]:

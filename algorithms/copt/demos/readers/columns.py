@@ -19,14 +19,22 @@ class Columns(LazyMapping):
     """
 
     def __init__(self, tree: Any) -> None:
-        self._tree = tree
+        self.tree = tree
         self._entries = {"/".join(map(str, path)): path for path in _paths(tree, ())}
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return _pluck(self._tree, self._entries[name])
+            return _pluck(self.tree, self._entries[name])
         except KeyError:
             raise InputError(f"Some episodes or steps have no {name!r}.") from None
+
+
+def release(tree: Any) -> None:
+    """Empty a tree that is in memory, for whoever still refers to it."""
+    if isinstance(tree, dict | list):
+        tree.clear()
+    elif isinstance(tree, np.ndarray) and tree.dtype == object:
+        tree.fill(None)
 
 
 def overlay(*layers: Any) -> Mapping[str, Any]:

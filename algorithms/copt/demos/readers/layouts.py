@@ -11,7 +11,7 @@ import numpy as np
 from copt.demos.cutting import Rows
 from copt.demos.options import ReadOptions
 from copt.demos.readers import rllib
-from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, overlay, shape_of
+from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, overlay, release, shape_of
 from copt.demos.readers.files import Content
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import NoDemos, assign_roles
@@ -198,7 +198,9 @@ def _is_episodes(content: Content) -> bool:
 def _episode_list(content: Content, options: ReadOptions) -> Rows:
     """Episode dicts in a list or under numbered keys; or step dicts, in one list or in one for each episode."""
     if isinstance(content.tree, Mapping):
-        return _episodes(_numbered(content.tree), options)
+        episodes = _numbered(content.tree)
+        release(content.tree)
+        return _episodes(episodes, options)
     columns = Columns(content.tree)
     first = Columns(content.tree[0])
     roles = assign_roles(first, options)

@@ -12,12 +12,13 @@ import numpy as np
 
 from copt.demos.archives import inflate
 from copt.demos.cutting import Rows
-from copt.demos.limits import spend
+from copt.demos.draining import drain
 from copt.demos.options import ReadOptions
+from copt.demos.pickled_steps import Pattern
 from copt.demos.readers.columns import Columns, numbers
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import assign_roles
-from copt.demos.unpickle import read_alike, unpickle
+from copt.demos.unpickle import unpickle
 from copt.errors import InputError, unknown
 
 _PACKED = ("obs", "new_obs", "actions")
@@ -70,36 +71,17 @@ def _by_agent(columns: Mapping[str, Any], options: ReadOptions) -> ReadOptions:
     return options
 
 
-class _Column:
-    """Rows that grow in place, where joining a list of pieces would hold them twice."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.data = name, bytearray()
-        self.form: np.ndarray | None = None
-
-    def append(self, rows: np.ndarray) -> None:
-        self.form = rows[:0].copy() if self.form is None else self.form
-        if rows.shape[1:] != self.form.shape[1:]:
-            raise InputError(f"The rows of {self.name!r} differ in length.")
-        if (wider := np.result_type(rows, self.form)) != self.form.dtype:
-            self.data, self.form = bytearray(self.array().astype(wider).data), self.form.astype(wider)
-        self.data += rows.astype(wider, copy=False).tobytes()
-
-    def array(self) -> np.ndarray:
-        assert self.form is not None
-        return np.frombuffer(self.data, self.form.dtype).reshape(-1, *self.form.shape[1:])
-
-
 def _join(batches: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
-    columns: list[_Column] = []
+    pieces: dict[str, list[np.ndarray]] = {}
     for batch in map(Columns, filter(None, batches)):
-        if not columns:
+        if not pieces:
             options = _by_agent(batch, options)
-            columns = [_Column(name) for names in assign_roles(batch, options).values() for name in names]
-        for column in columns:
-            values = batch[column.name]
-            column.append(np.asarray(values) if column.name == "eps_id" else numbers(values, column.name))
-    return gather({column.name: column.array() for column in columns}, options, by_episode=False)
+            pieces = {name: [] for names in assign_roles(batch, options).values() for name in names}
+        for name, column in pieces.items():
+            column.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
+            if column[-1].shape[1:] != column[0].shape[1:]:
+                raise InputError(f"The rows of {name!r} differ in length.")
+    return gather({name: drain(column) for name, column in pieces.items()}, options, by_episode=False)
 
 
 def _batch(line: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:
@@ -128,9 +110,8 @@ def _unpack_all(cells: list[str]) -> np.ndarray:
     first = numbers(_unpack(cells[0]), "a packed cell")
     if max(map(len, cells)) < _SHORT:
         pickles = list(map(lz4.frame.decompress, map(a2b_base64, cells)))
-        if len(arrays := read_alike(pickles[0], first, b"".join(pickles))) == len(cells):
-            spend(arrays.nbytes)
-            return arrays
+        if (pattern := Pattern.of(pickles[0], first)) and pattern.count(data := b"".join(pickles)) == len(cells):
+            return pattern.rows(data, len(cells))
     return numbers([_unpack(cell) for cell in cells], "a packed column")
 
 
