@@ -8,7 +8,7 @@ import pickletools
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
@@ -40,10 +40,15 @@ class Pattern:
 
     @classmethod
     def of(cls, pickled: bytes, step: Any) -> "Pattern | None":
-        """None unless the numbers of `step` stand in `pickled` as they are."""
-        if step.dtype.kind not in "biuf" or step.nbytes < 2 or not step.flags.c_contiguous:  # single bytes are shared
+        """None unless `pickled` is short, and the numbers of `step` stand in it as they are."""
+        if len(pickled) > 2 * _STEP_BYTES or step.dtype.kind not in "biuf" or not step.flags.c_contiguous:
             return None
-        ops = [(op.name, arg, at, end) for (op, arg, at), (*_, end) in pairwise(pickletools.genops(pickled + b"."))]
+        if step.nbytes < 2:  # Python shares single bytes, so later steps would refer to this one's
+            return None
+        parsed: list[Any] = list(pickletools.genops(pickled + b"."))
+        if not _push_one_item(op for op, _, _ in parsed[:-1]):
+            return None
+        ops = [(op.name, arg, at, end) for (op, arg, at), (*_, end) in pairwise(parsed)]
         floats = [at + 1 for name, _, at, _ in ops if name == "BINFLOAT"]
         raw = [end - step.nbytes for name, arg, _, end in ops if name in _RAW and len(arg) == step.nbytes]
         if floats and step.shape == (len(floats),) and floats[-1] - floats[0] == 9 * (len(floats) - 1):
@@ -72,6 +77,23 @@ class Pattern:
         found = np.ndarray((count, *like.shape), like.dtype, data, self.start, (self.size, *like.strides))
         spend(found.nbytes)
         return found.astype(like.dtype.newbyteorder("="), order="C")
+
+
+def _push_one_item(ops: Iterable[pickletools.OpcodeInfo]) -> bool:
+    """And touch nothing beneath it. Between the arrays of [{'x': a}, {'x': b}], a dict is also filled."""
+    heights = [0]  # above the start, and above each open mark
+    for op in ops:
+        taken = op.stack_before
+        if pickletools.markobject in taken:
+            taken = taken[: taken.index(pickletools.markobject)]
+            heights.pop()
+        if not heights or heights[-1] < len(taken):
+            return False
+        if op.name == "MARK":
+            heights.append(0)
+        else:
+            heights[-1] += len(op.stack_after) - len(taken)
+    return heights == [1]
 
 
 def _matched(repeats: re.Pattern[bytes], data: bytes) -> int:
@@ -179,7 +201,7 @@ class Memo(dict[int, Any]):
     def __init__(self, stream: IO[bytes]) -> None:
         self.count = 0
         self._stream = stream
-        self._previous = (0, 0, 0, 0)
+        self._previous = (0, 0, 0)
         self._runs: list[_Run] = []
         self._known: dict[Any, _Known] = {}
         self._misses: Counter[Any] = Counter()
@@ -191,16 +213,18 @@ class Memo(dict[int, Any]):
         if step.nbytes > _STEP_BYTES:
             return
         self._misses[form] += 1
-        if (misses := self._misses[form]) < 4 or misses.bit_count() <= 2:  # try ever less often where it does not pay
-            if self._read_run(form, stack) or (self._learn(form, index, stack) and self._read_run(form, stack)):
-                self._misses[form] = 0
-        self._previous = (self._stream.tell(), self.count, id(stack), len(stack))
+        is_due = self._misses[form].bit_count() <= 2  # try ever less often where it does not pay
+        if is_due and (
+            self._read_run(form, stack) or (self._learn(form, index, stack) and self._read_run(form, stack))
+        ):
+            self._misses[form] = 0
+        self._previous = (self._stream.tell(), self.count, len(stack))
 
     def _learn(self, form: Any, index: int, stack: list[Any]) -> bool:
         """From the opcodes since the step before, if this one directly follows it."""
-        start, first, stack_id, height = self._previous
+        start, first, height = self._previous
         size = self._stream.tell() - start
-        if (stack_id, height + 1) != (id(stack), len(stack)) or size > 2 * _STEP_BYTES or index < first:
+        if len(stack) != height + 1 or index < first:
             return False
         self._stream.seek(start)
         pattern, stride = Pattern.of(self._stream.read(size), stack[-1]), self.count - first
