@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from pathlib import Path
 from typing import IO, Any
@@ -17,17 +17,25 @@ from copt.demos.unpickle import unpickle
 
 def read_npy(stream: IO[bytes]) -> Any:
     """An array, or the dict or list that `np.save` wrapped in one."""
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(stream)
+    length = stream.read(2 if npy.read_magic(stream) == (1, 0) else 4)
+    shape, fortran, dtype = _header(length, stream.read(min(int.from_bytes(length, "little"), 2**16)))
     if dtype.hasobject:
         if isinstance(stream, zipfile.ZipExtFile):
             stream = inflate(stream)
         array = unpickle(stream)
         return array if array.ndim else array.item()
     spend(prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1))
-    stream.seek(0)
-    array = npy.read_array(stream, allow_pickle=False)
+    if 0 < (size := prod(shape) * dtype.itemsize) < 2**20:
+        array = np.ndarray(shape, dtype, bytearray(stream.read(size)), order="F" if fortran else "C")
+    else:
+        stream.seek(0)
+        array = npy.read_array(stream, allow_pickle=False)
     return {name: array[name] for name in dtype.names} if dtype.names else array
+
+
+@lru_cache(2**12)  # parsing one costs more than reading an episode
+def _header(length: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(io.BytesIO(length + text))
 
 
 class Npz(LazyMapping):

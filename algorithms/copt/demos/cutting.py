@@ -87,7 +87,8 @@ def cut(rows: Rows) -> Episodes:
         rows.action, rows.reward = rows.action[~is_last], None if rows.reward is None else rows.reward[~is_last]
         steps, has_final = steps - 1, ~has_final
     elif not extra and rows.next_obs is not None:
-        final, rows.next_obs, rows.state = rows.next_obs[ends], None, None
+        final, rows.next_obs = rows.next_obs[ends], None
+        rows.state = rows.episode = rows.step = None
         rows.obs, has_final = np.insert(rows.obs, ends + 1, final, axis=0), ~has_final
     return Episodes(
         obs=rows.obs,
@@ -165,7 +166,7 @@ def _differ(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     if left.shape != right.shape:
         raise InputError(f"Next observations have {left.shape[1]} columns, but observations have {right.shape[1]}.")
     differ = np.zeros(len(left), bool)
-    size = max(1, 2**18 // left.shape[1])  # in blocks, to keep the temporaries small
+    size = max(1, 2**16 // left.shape[1])  # in blocks, to keep the temporaries small
     with np.errstate(invalid="ignore", over="ignore"):
         for start in range(0, len(left), size):
             a, b = left[start : start + size], right[start : start + size]

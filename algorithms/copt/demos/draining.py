@@ -11,6 +11,8 @@ _SHARE_BYTES, _MOST_SHARES = 2**22, 32
 
 def drain(pieces: list[np.ndarray], dtype: Any = None) -> np.ndarray:
     """`np.concatenate(pieces)`, emptying the list as it goes. A piece that nothing else holds is freed once copied."""
+    if len(pieces) == 1:
+        return np.array(pieces.pop(), dtype)
     dtype = dtype or np.result_type(*{piece.dtype for piece in pieces})
     joined = np.empty((sum(map(len, pieces)), *pieces[0].shape[1:]), dtype)  # its pages cost nothing until written
     shares = min(1 + joined.nbytes // _SHARE_BYTES, _MOST_SHARES)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from copt.demos.cutting import Rows, cut
 from copt.demos.dataset import Demos, Episode
+from copt.demos.draining import drain
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.repairs import repair
 from copt.errors import InputError
@@ -108,6 +109,21 @@ def test_saving_and_splitting_keep_the_episodes(steps, final):
     assert loaded.action_repeat == 2
     assert first.digest() == numbered(steps, final).digest() != demos.digest()
     assert Demos([*first.episodes, *rest.episodes]).digest() == demos.digest()
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 7, 300_000]), st.sampled_from("?lf")), min_size=1, max_size=9))
+def test_draining_is_concatenating(forms):
+    pieces = [(np.arange(2 * rows).reshape(rows, 2) + i).astype(code) for i, (rows, code) in enumerate(forms)]
+    expected = np.concatenate(pieces)
+    np.testing.assert_array_equal(drain(pieces), expected, strict=True)
+    assert pieces == []
+
+
+def test_one_list_of_episodes_may_serve_several_columns(read_pickled):
+    rows = [np.arange(3.0)[:, None], np.arange(5.0)[:, None]]
+    demos = read_pickled({"x": rows, "u": rows}, obs="x,u,x", action="u")
+    assert demos.episodes.steps.tolist() == [3, 5]
+    np.testing.assert_array_equal(demos.episodes.obs, np.tile(np.concatenate(rows), 3))
 
 
 def test_a_newer_stored_format_is_refused(read_arrays):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from copt.demos.cutting import Rows, cut, join_rows
-from copt.demos.dataset import HEADER, Demos, Episodes
+from copt.demos.dataset import HEADER, Demos, Episode, Episodes
 from copt.demos.limits import allowance, explained
 from copt.demos.options import ReadOptions
 from copt.demos.readers.columns import release
@@ -49,7 +49,9 @@ def read_demos(path: str | Path | Sequence[str | Path], options: ReadOptions = R
         notes = list(dict.fromkeys(note for part in parts for note in part.notes))
         notes += [f"Skipped {len(skipped)} file(s) without demonstrations, such as {first}" for first in skipped[:1]]
         formats = "+".join(dict.fromkeys(part.format for part in parts))
-        episodes = Episodes.join([parts.pop().episodes for _ in range(len(parts))][::-1])
+        pieces: list[Episode | Episodes] = [part.episodes for part in parts]
+        parts.clear()
+        episodes = Episodes.join(pieces)
         return repair(Demos(episodes, formats, next(iter(repeats), None), notes), options)
 
 

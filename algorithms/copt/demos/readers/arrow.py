@@ -13,6 +13,7 @@ from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
 
 _BATCH_VALUES = 2**17
+_SMALL_BYTES = 2**22
 
 
 class Table(LazyMapping):
@@ -20,10 +21,12 @@ class Table(LazyMapping):
 
     branches = ()
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, small: pa.Table | None) -> None:
+        """`small`: columns that were read in one pass, since a file for each episode makes every pass count."""
         self.decoders: dict[str, Callable[[list], np.ndarray]] = {}
         """For columns whose cells a format has encoded."""
         self._schema = schema
+        self._small = {} if small is None else dict(zip(small.column_names, small.columns, strict=True))
         self._entries = {"/".join(path): path for field in schema for path in _leaves(field)}
 
     def _batches(self, name: str) -> Iterator[pa.Array]:
@@ -34,7 +37,7 @@ class Table(LazyMapping):
 
     def arrays(self, name: str) -> Iterator[pa.Array]:
         top, *members = self._entries[name]
-        for array in self._batches(top):
+        for array in self._small[top].chunks if top in self._small else self._batches(top):
             for member in members:
                 array = array.field(member)
             if len(array):
@@ -43,7 +46,6 @@ class Table(LazyMapping):
     def __getitem__(self, name: str) -> Any:
         decode = self.decoders.get(name)
         pieces = [decode(array.to_pylist()) if decode else _to_numpy(array) for array in self.arrays(name)]
-        pa.default_memory_pool().release_unused()
         if all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
             return drain(pieces) if pieces else np.empty(0)
         return [row for piece in pieces for row in piece]
@@ -51,19 +53,31 @@ class Table(LazyMapping):
 
 class Parquet(Table):
     def __init__(self, stream: IO[bytes]) -> None:
-        self._file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        super().__init__(self._file.schema_arrow)
+        self._reader = pq.ParquetReader(pa.system_memory_pool())  # from where `drain` can give memory back
+        self._reader.open(stream, buffer_size=2**20, pre_buffer=False)
+        self._tops = [path[0] for path in self._reader.column_paths]
+        schema, small = self._reader.metadata.schema, None
+        if stream.seek(0, io.SEEK_END) < _SMALL_BYTES:
+            text = {top for i, top in enumerate(self._tops) if schema.column(i).physical_type.endswith("BYTE_ARRAY")}
+            leaves = [i for i, top in enumerate(self._tops) if top not in text]
+            if (size := self._declared_size(leaves)) < _SMALL_BYTES:
+                spend(size)
+                small = self._reader.read_all(leaves, use_threads=False)
+        super().__init__(self._reader.schema_arrow, small)
+
+    def _declared_size(self, leaves: list[int]) -> int:
+        meta = self._reader.metadata
+        chunks = [chunk for group in range(meta.num_row_groups) for chunk in map(meta.row_group(group).column, leaves)]
+        return sum(max(4 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
 
     def _batches(self, name: str) -> Iterator[pa.Array]:
-        meta = self._file.metadata
-        leaves = [i for i, path in enumerate(self._file.reader.column_paths) if path[0] == name]
-        chunks = [meta.row_group(group).column(i) for group in range(meta.num_row_groups) for i in leaves]
-        size = sum(max(4 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
-        spend(size)
+        meta, leaves = self._reader.metadata, [i for i, top in enumerate(self._tops) if top == name]
+        spend(size := self._declared_size(leaves))
         rows = max(1, 4 * _BATCH_VALUES * meta.num_rows // max(size, 1))
-        for batch in self._file.reader.iter_batches(rows, range(meta.num_row_groups), leaves, use_threads=False):
+        for batch in self._reader.iter_batches(rows, range(meta.num_row_groups), leaves, use_threads=False):
             spend(batch.nbytes - 16 * _BATCH_VALUES)  # dictionary-coded text can be far larger than declared
-            yield pa.concat_arrays([batch.column(0)], pa.system_memory_pool())  # where `drain` can give it back
+            yield batch.column(0)
+        pa.default_memory_pool().release_unused()  # the decoded pages
 
 
 class Ipc(Table):
@@ -71,11 +85,8 @@ class Ipc(Table):
 
     def __init__(self, stream: IO[bytes], *, is_file: bool) -> None:
         self._stream, self._open = stream, pa.ipc.open_file if is_file else pa.ipc.open_stream
-        self._small: pa.Table | None = None
-        reader = self._reader([])
-        if stream.seek(0, 2) < 2**22:  # one pass for all columns
-            self._small = pa.Table.from_batches(self._read(reader), reader.schema)
-        super().__init__(reader.schema)
+        reader, is_small = self._reader([]), stream.seek(0, io.SEEK_END) < _SMALL_BYTES
+        super().__init__(reader.schema, pa.Table.from_batches(_checked(reader), reader.schema) if is_small else None)
 
     def _reader(self, fields: list[int]) -> Any:
         """Over a new mapping of the file, of which only the pages of these fields are read and held."""
@@ -83,17 +94,16 @@ class Ipc(Table):
         source = pa.BufferReader(stream.getvalue()) if isinstance(stream, io.BytesIO) else pa.memory_map(stream.name)
         return self._open(source, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
 
-    def _read(self, reader: Any) -> Iterator[pa.RecordBatch]:
-        is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
-        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-            batch.validate(full=True)  # first: even `nbytes` follows offsets, and they come from the file
-            spend(max(batch.nbytes, batch.num_rows))
-            yield batch
-
     def _batches(self, name: str) -> Iterator[pa.Array]:
-        if self._small is not None:
-            return iter(self._small[name].chunks)
-        return (batch.column(0) for batch in self._read(self._reader([self._schema.get_field_index(name)])))
+        return (batch.column(0) for batch in _checked(self._reader([self._schema.get_field_index(name)])))
+
+
+def _checked(reader: Any) -> Iterator[pa.RecordBatch]:
+    is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+        batch.validate(full=True)  # first: even `nbytes` follows offsets, and they come from the file
+        spend(max(batch.nbytes, batch.num_rows))
+        yield batch
 
 
 def _leaves(field: pa.Field) -> Iterator[tuple[str, ...]]:

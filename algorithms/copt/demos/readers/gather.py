@@ -41,7 +41,7 @@ def gather(
         source.take_over([name for role in roles.keys() - {"episode", "step"} for name in roles[role]])
         steps, extra = source.measure(roles["obs"][0], roles["action"][0], lengths)
         found = {"lengths": steps[steps > 0], "has_final": extra[steps > 0] > 0}
-    for role, names in roles.items():
+    for role, names in sorted(roles.items(), key=lambda item: not item[0].endswith("obs")):  # while there is most room
         if role in ("obs", "next_obs", "action", "state"):
             found[role] = source.matrix(names, role)
         elif role not in ("episode", "step"):
@@ -126,10 +126,11 @@ class _Source:
         counts = _row_counts(values)
         if (wrong := np.flatnonzero(counts != needed + self.padding)).size:
             raise InputError(f"Episode {wrong[0]} has {counts[wrong[0]]} rows of {name!r}, not {needed[wrong[0]]}.")
-        return _end_to_end(values, np.where(self.steps > 0, needed, 0), name)
+        return _end_to_end(values, np.where(self.steps > 0, needed, 0), name, role)
 
     def matrix(self, names: Sequence[str], role: str) -> np.ndarray:
-        parts = [_flat(self.rows(name, role), name, role) for name in names]
+        with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which the check reports
+            parts = [_flat(self.rows(name, role), name, role) for name in names]
         if len({len(part) for part in parts}) > 1:
             raise InputError(f"The columns {', '.join(names)} differ in length.")
         check_width(sum(part.shape[1] for part in parts), role)
@@ -143,8 +144,7 @@ def _flat(values: np.ndarray, name: str, role: str) -> np.ndarray:
     if not values.size:
         raise InputError(f"There are no steps in {name!r}.")
     exact = role == "state" or (role == "action" and values.dtype.kind != "f")
-    with np.errstate(over="ignore"):  # becomes infinite, which the check reports
-        return (values if exact else values.astype(np.float32, copy=False)).reshape(len(values), -1)
+    return (values if exact else values.astype(np.float32, copy=False)).reshape(len(values), -1)
 
 
 def _is_by_episode(source: _Source, roles: dict[str, list[str]]) -> bool:
@@ -166,7 +166,7 @@ def _row_counts(episodes: Any) -> np.ndarray:
     return np.full(shape[0], shape[1])
 
 
-def _end_to_end(episodes: Any, counts: np.ndarray, name: str) -> np.ndarray:
+def _end_to_end(episodes: Any, counts: np.ndarray, name: str, role: str) -> np.ndarray:
     """The first counts[i] rows of each episode. Empties a list."""
     if not is_list(episodes):
         array = numbers(episodes, name)
@@ -177,7 +177,7 @@ def _end_to_end(episodes: Any, counts: np.ndarray, name: str) -> np.ndarray:
     episodes.clear()
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
         raise InputError(f"Episodes disagree on the shape of one {name!r}: {sorted(shapes)[:5]}.")
-    return drain(parts) if parts else np.empty(0)
+    return drain(parts, np.float32 if role in ("obs", "next_obs") else None) if parts else np.empty(0)
 
 
 def _episode_ids(columns: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5s, h5t
+from h5py import File, h5d, h5g, h5l, h5o, h5s, h5t
 
 from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
@@ -21,8 +21,19 @@ class Group(LazyMapping):
 
     def __init__(self, file: h5g.GroupID, path: bytes = b"/") -> None:
         self._file, self._path = file, path
+        self._groups: dict[str, Group] = {}
+
+    @classmethod
+    def root(cls, file: File) -> "Group":
+        """Also caps HDF5's cache of headers, which takes ten times its nominal size and does not help one pass."""
+        cache = file.id.get_mdc_config()
+        cache.max_size = cache.initial_size
+        file.id.set_mdc_config(cache)
+        return cls(file["/"].id)
 
     def __getitem__(self, name: str) -> Any:
+        if name in self._groups:
+            return self._groups[name]
         path = self._path + name.encode()
         try:
             link = self._file.links.get_info(path)
@@ -30,11 +41,9 @@ class Group(LazyMapping):
             raise KeyError(name) from None
         if link.type != h5l.TYPE_HARD:
             raise InputError(f"{name!r} is a link, which could lead to another file. Store the data itself.")
-        try:
-            return _read(h5d.open(self._file, path), name)
-        except KeyError:
-            h5g.open(self._file, path)  # raises if the member is damaged rather than a group
-            return Group(self._file, path + b"/")
+        if isinstance(member := h5o.open(self._file, path), h5d.DatasetID):
+            return _read(member, name)
+        return self._groups.setdefault(name, Group(self._file, path + b"/"))
 
     @cached_property
     def _entries(self) -> dict[str, None]:  # type: ignore[override]

@@ -103,7 +103,7 @@ def _d3rlpy(content: Content, options: ReadOptions) -> Rows:
         if match := re.fullmatch(r"(observations|actions|rewards|terminated)_0(_\d+)?", name):
             column, member = match[1], match[2] or ""
             columns[column + member] = [file[f"{column}_{i}{member}"] for i in range(int(file["num_episodes"]))]
-    return gather({name: columns[name] for name in sorted(columns, key=natural_order)}, options, by_episode=True)
+    return _episodes({name: columns.pop(name) for name in sorted(columns, key=natural_order)}, options)
 
 
 def _is_imitation(content: Content) -> bool:

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import lz4.frame
 import msgpack
 import numpy as np
 
 from copt.demos.archives import inflate
 from copt.demos.cutting import Rows
 from copt.demos.draining import drain
+from copt.demos.limits import refund
 from copt.demos.options import ReadOptions
 from copt.demos.pickled_steps import Pattern
 from copt.demos.readers.columns import Columns, numbers
@@ -22,7 +22,6 @@ from copt.demos.unpickle import unpickle
 from copt.errors import InputError, unknown
 
 _PACKED = ("obs", "new_obs", "actions")
-_SHORT = 2**12  # LZ4 expands at most 255 times, so such cells can be opened without counting as they go
 
 
 def read_batches(lines: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
@@ -94,30 +93,32 @@ def _batch(line: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:
     columns = dict(line)
     for name in _PACKED:
         if isinstance(cell := columns.get(name), str):
-            columns[name] = _unpack(cell)
+            columns[name] = unpickle(_pickles([cell]))
         elif isinstance(cell, list) and cell and isinstance(cell[0], str):
             columns[name] = _unpack_all(cell)
     return columns
 
 
-def _unpack(cell: str) -> Any:
-    """Base64 of LZ4 of a pickle."""
-    return unpickle(inflate(lz4.frame.open(io.BytesIO(a2b_base64(cell)))))
+def _pickles(cells: list[str]) -> io.BytesIO:
+    """End to end. Each cell is base64 of LZ4 of a pickle."""
+    import pyarrow as pa  # its decoder takes many small frames in one call
+
+    return inflate(pa.CompressedInputStream(pa.BufferReader(b"".join(map(a2b_base64, cells))), "lz4"))
 
 
 def _unpack_all(cells: list[str]) -> np.ndarray:
     """An array a cell. Pickles that differ from the first only in the array's own bytes need no unpickling."""
-    first = numbers(_unpack(cells[0]), "a packed cell")
-    if max(map(len, cells)) < _SHORT:
-        pickles = list(map(lz4.frame.decompress, map(a2b_base64, cells)))
-        if (pattern := Pattern.of(pickles[0], first)) and pattern.count(data := b"".join(pickles)) == len(cells):
-            return pattern.rows(data, len(cells))
-    return numbers([_unpack(cell) for cell in cells], "a packed column")
+    stream = _pickles(cells)
+    first, data = numbers(unpickle(stream), "a packed cell"), stream.getvalue()
+    if (pattern := Pattern.of(data[: stream.tell()], first)) and pattern.count(data) == len(cells):
+        refund(pattern.size * len(cells))
+        return pattern.rows(data, len(cells))
+    return numbers([first, *(unpickle(stream) for _ in cells[1:])], "a packed column")
 
 
 def _chunk(cell: bytes) -> dict[str, Any]:
     """The steps in a `SingleAgentEpisode`'s state. Its infos may hold pickles, and are skipped undecoded."""
-    unpacker = msgpack.Unpacker(io.BytesIO(cell), strict_map_key=False, max_buffer_size=len(cell))
+    unpacker = msgpack.Unpacker(io.BytesIO(cell), strict_map_key=False, use_list=False, max_buffer_size=len(cell))
     state = {}
     for _ in range(unpacker.read_map_header()):
         key = unpacker.unpack()
@@ -128,7 +129,7 @@ def _chunk(cell: bytes) -> dict[str, Any]:
     if not len(reward):
         return {}
     parts, start = Columns({"obs": _decode(state["observations"]["data"])}), state["observations"]["lookback"]
-    steps = np.arange(len(reward))
+    steps = np.arange(len(reward), dtype=np.int32)
     return {
         **{name: values[start:-1] for name, values in parts.items()},
         **{f"new_{name}": values[start + 1 :] for name, values in parts.items()},
@@ -144,7 +145,7 @@ def _decode(data: Any) -> Any:
     """msgpack-numpy's arrays, a list of them, or a list of dicts of them, with time as the first axis."""
     if isinstance(data, dict):
         return _decode([data])[0] if b"nd" in data else {key: _decode(value) for key, value in data.items()}
-    if not isinstance(data, list):
+    if not isinstance(data, list | tuple):
         return data
     if len(set(map(type, data))) > 1:  # Python's numbers among NumPy's, as rewards often are
         return np.concatenate([_decode([step]) for step in data])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from copt.demos.options import ReadOptions
 from copt.errors import InputError, unknown
@@ -30,6 +31,11 @@ class NoDemos(InputError):
 
 def assign_roles(columns: Iterable[str], options: ReadOptions) -> dict[str, list[str]]:
     """The columns for each field of `Rows` that the file has."""
+    return dict(_assign(tuple(columns), options))
+
+
+@lru_cache(8)  # a folder's files mostly have the same columns
+def _assign(columns: tuple[str, ...], options: ReadOptions) -> dict[str, list[str]]:
     plain = {name: _plain(name) for name in columns}
     roles = {}
     for role in (*NAMES, "next_obs"):
