@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
-from copt.demos.unpickle import unpickle
+from copt.demos.pickles import unpickle
 
 
 def read_npy(stream: IO[bytes]) -> Any:
@@ -23,7 +23,7 @@ def read_npy(stream: IO[bytes]) -> Any:
         if isinstance(stream, zipfile.ZipExtFile):
             stream = inflate(stream)
         array = unpickle(stream)
-        return array if array.ndim else array.item()
+        return array if shape else array.item()
     spend(prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1))
     if 0 < (size := prod(shape) * dtype.itemsize) < 2**20:
         array = np.ndarray(shape, dtype, bytearray(stream.read(size)), order="F" if fortran else "C")

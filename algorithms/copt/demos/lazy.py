@@ -1,7 +1,14 @@
-"""The base of the containers whose entries are read only when asked for."""
+"""Containers whose entries are read or made only when asked for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
+
+import numpy as np
+
+POSITION = "#"
+"""Starts the names of a tuple's fields in `Records`."""
 
 
 class LazyMapping(Mapping[str, Any]):
@@ -18,3 +25,29 @@ class LazyMapping(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+
+class Records(Sequence[Any]):
+    """A list of dicts or tuples of one form, kept as a structured array."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Records(self.rows[index]) if isinstance(index, slice) else _record(self.rows[index])
+
+    def columns(self) -> list[np.ndarray]:
+        return [self.rows[name] for name in self.rows.dtype.names or ()]
+
+
+def field_of(rows: np.ndarray, path: tuple[str, ...]) -> np.ndarray:
+    return reduce(getitem, path, rows)  # type: ignore[arg-type]
+
+
+def _record(row: Any) -> Any:
+    if not (names := row.dtype.names):
+        return row
+    return tuple(row) if names[0].startswith(POSITION) else {name: _record(row[name]) for name in names}

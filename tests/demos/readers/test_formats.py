@@ -254,6 +254,33 @@ def test_lists_of_episodes_and_of_steps(tmp_path, read_pickled, truth):
     truth.check(read_pickled(lines.encode()))
 
 
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize(("count", "steps"), [(2, 300), (300, 2), (300, 1)])
+def test_pickles_large_enough_to_be_read_in_bulk(tmp_path, read_pickled, protocol, count, steps):
+    rng = np.random.default_rng(0)
+    obs, action = rng.random((count, steps + 1, 3), np.float32), rng.random((count, steps, 2), np.float32)
+    episodes = [{"obs": rows, "actions": acts} for rows, acts in zip(obs, action, strict=True)]
+    by_step = [
+        {"obs": rows[t], "action": acts[t], "next_obs": rows[t + 1], "done": t == steps - 1}
+        for rows, acts in zip(obs, action, strict=True)
+        for t in range(steps)
+    ]
+    for tree in (
+        episodes,
+        by_step,
+        [by_step[i : i + steps] for i in range(0, len(by_step), steps)],
+        [one | {"obs": [{"z": row[0], "a": row[1:]} for row in one["obs"]]} for one in episodes],
+        [{name: rows.tolist() for name, rows in one.items()} for one in episodes],
+        {"obs": [tuple(rows) for rows in obs], "actions": [tuple(acts) for acts in action]},
+        list(zip(obs, action, strict=True)),
+    ):
+        np.save(tmp_path / "demos.npy", np.fromiter(tree, object) if isinstance(tree, list) else tree)
+        for demos in read_pickled(pickle.dumps(tree, protocol)), read_demos(tmp_path / "demos.npy"):
+            assert demos.episodes.steps.tolist() == [steps] * count
+            np.testing.assert_array_equal(demos.episodes.obs, np.concatenate(obs))
+            np.testing.assert_array_equal(demos.episodes.action, np.concatenate(action))
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize("pair", [tuple, list])
 def test_pairs(read_pickled, count, pair):

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from copt.demos.lazy import LazyMapping
+from copt.demos.lazy import LazyMapping, Records, field_of
 from copt.demos.limits import MAX_WIDTH, check_depth
 from copt.errors import InputError
+
+_LISTS = (list, tuple, Records)
 
 
 class Columns(LazyMapping):
@@ -43,7 +45,7 @@ def overlay(*layers: Any) -> Mapping[str, Any]:
 
 
 def is_list(node: Any) -> bool:
-    return isinstance(node, list | tuple) or (isinstance(node, np.ndarray) and node.dtype == object and node.ndim > 0)
+    return isinstance(node, _LISTS) or (isinstance(node, np.ndarray) and node.dtype == object and node.ndim > 0)
 
 
 def first_leaf(node: Any) -> Any:
@@ -106,4 +108,6 @@ def _pluck(node: Any, path: tuple) -> Any:
         return node
     if type(node) is dict or isinstance(node, Mapping):
         return _pluck(node[path[0]], path[1:])
+    if type(node) is Records:
+        return field_of(node.rows, path)
     return [_pluck(item, path) for item in node]

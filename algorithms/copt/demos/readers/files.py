@@ -20,8 +20,8 @@ import numpy as np
 from copt.demos.archives import Npz, inflate, read_npy, read_torch
 from copt.demos.limits import MAX_BYTES, MAX_FILES, spend
 from copt.demos.options import ReadOptions
+from copt.demos.pickles import TORCH_MAGIC, read_legacy_torch, unpickle
 from copt.demos.readers.columns import first_leaf, natural_order
-from copt.demos.unpickle import TORCH_MAGIC, read_legacy_torch, unpickle
 from copt.errors import InputError
 
 _SUFFIXES = "npz npy pkl pickle p pt pth h5 hdf5 hdf parquet pq arrow feather json jsonl ndjson csv tsv txt gz bz2 xz"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from copt.demos.cutting import Rows
+from copt.demos.lazy import Records
 from copt.demos.options import ReadOptions
 from copt.demos.readers import rllib
 from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, overlay, release, shape_of
@@ -176,7 +177,7 @@ def _pairs(content: Content, options: ReadOptions) -> Rows:
     tree = content.tree
     # Two items are two pairs if each holds things unlike each other, and otherwise one pair of two episodes.
     if len(tree) != 2 or (_is_pair(tree[0]) and (isinstance(tree[0], tuple) or _unlike(*tree[0]))):
-        tree = list(zip(*tree, strict=True))
+        tree = tree.columns() if isinstance(tree, Records) else list(zip(*tree, strict=True))
     return gather(Columns({"obs": tree[0], "action": tree[1]}), options)
 
 

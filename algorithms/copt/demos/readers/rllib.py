@@ -14,11 +14,11 @@ from copt.demos.cutting import Rows
 from copt.demos.draining import drain
 from copt.demos.limits import refund
 from copt.demos.options import ReadOptions
-from copt.demos.pickled_steps import Pattern
+from copt.demos.pickles import unpickle
+from copt.demos.pickles.patterns import Pattern
 from copt.demos.readers.columns import Columns, numbers
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import assign_roles
-from copt.demos.unpickle import unpickle
 from copt.errors import InputError, unknown
 
 _PACKED = ("obs", "new_obs", "actions")

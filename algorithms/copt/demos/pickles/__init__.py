@@ -14,8 +14,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from copt.demos.lazy import Records
 from copt.demos.limits import check_depth, spend
-from copt.demos.pickled_steps import ARRAYS, Block, List, Memo, finished, make_tuple, unblocked
+from copt.demos.pickles.memo import Memo
+from copt.demos.pickles.steps import ARRAYS, BATCH, List, finished, make_tuple, unblocked
 from copt.errors import InputError
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
@@ -45,8 +47,10 @@ def _dtype(code: str, *_: object) -> _Dtype:
 
 def _array(data: Any, kind: _Dtype, shape: tuple[int, ...], order: str = "C", axes: Any = None) -> Any:
     if kind.dtype.kind == "O":
-        if not isinstance(data, list | np.ndarray) or len(data) != prod(shape):
+        if not isinstance(data, list | np.ndarray | Records) or len(data) != prod(shape):
             raise ValueError("an object array does not match its shape")
+        if isinstance(data, Records) and len(shape) == 1:
+            return data
         spend(8 * len(data))
         return np.fromiter(data, object, len(data)).reshape(shape)
     flat = np.frombuffer(_bytes(data), kind.dtype)
@@ -177,7 +181,7 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarray] | None = None) -> Any:
     """The next pickle in `stream`, as arrays, lists, tuples, dicts and scalars. `storage` serves PyTorch's files.
 
-    A list of floats, or of many small arrays of one form, comes back as one array.
+    A list of floats, or of many small arrays of one form, comes back as one array; many dicts or tuples as `Records`.
     """
     stack: list[Any] = []
     outer: list[list[Any]] = []
@@ -190,19 +194,21 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
         if kind == "PUT":
             index, top = memo.count if arg is None else arg, stack[-1]
             memo[index], memo.count = top, max(memo.count, index + 1)
-            if type(top) in (_Unbuilt, List):
+            if type(top) is _Unbuilt:
                 top.memo_index = index
-            elif isinstance(top, ARRAYS):
-                memo.store_step(index, stack)
+            elif isinstance(top[0] if type(top) is tuple and top else top, ARRAYS):
+                memo.read_on(stack)
         elif kind == "GET":
-            memo.recall(arg, stack)
+            if arg in memo:
+                stack.append(memo[arg])
+            else:
+                memo.recall(arg, stack)
         elif kind == "VALUE":
             stack.append(arg)
         elif kind in _CONSTANTS:
             stack.append(_CONSTANTS[kind])
         elif size := _TUPLES.get(kind):
-            if not {Block, List}.isdisjoint(map(type, stack[-size:])):
-                stack[-size:] = unblocked(stack[-size:])
+            stack[-size:] = unblocked(stack[-size:])
             stack[-size:] = [tuple(stack[-size:])]
         elif kind == "REDUCE":
             arguments = stack.pop()
@@ -217,7 +223,9 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
             state, target = stack.pop(), stack[-1]
             stack[-1] = _build(target, state)
             if hasattr(target, "memo_index"):
-                memo.store_step(target.memo_index, stack)
+                memo[target.memo_index] = stack[-1]
+                if isinstance(stack[-1], ARRAYS):
+                    memo.read_on(stack)
         elif kind == "EMPTY_LIST":
             stack.append(List())
         elif kind == "EMPTY_DICT":
@@ -226,10 +234,12 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
             items, stack = (stack, outer.pop()) if kind == "APPENDS" else ([stack.pop()], stack)
             if List.add(target := stack[-1], items, batched):
                 stack[-1] = finished(target)
-                memo.store_step(target.memo_index, stack)
+                memo.read_on(stack)
         elif kind in ("SETITEMS", "SETITEM"):
             items, stack = (stack, outer.pop()) if kind == "SETITEMS" else ([stack.pop(-2), stack.pop()], stack)
-            _set_items(stack[-1], unblocked(items))
+            _set_items(stack[-1], items := unblocked(items))
+            if batched and len(items) == 2 * len(stack[-1]) < 2 * BATCH:
+                memo.read_on(stack)
         elif kind in ("LIST", "DICT"):
             items, stack = unblocked(stack), outer.pop()
             stack.append(List(items) if kind == "LIST" else _set_items({}, items))
@@ -268,9 +278,11 @@ def _build(target: Any, state: Any) -> Any:
 
 def _expanded_size(node: Any, known: dict[int, int], depth: int) -> int:
     """Bytes once every shared reference is copied out: a few hundred bytes of pickle can describe terabytes."""
+    if isinstance(node, Records):
+        node = node.rows
     if isinstance(node, ARRAYS) and not node.dtype.hasobject:
         return _OBJECT_BYTES + (node.nbytes or sum(node.shape))
-    if not isinstance(node, (list, tuple, dict, np.ndarray)):
+    if not isinstance(node, (list, tuple, dict, np.ndarray)) or (type(node) is dict and not node):
         return _OBJECT_BYTES + (4 * len(node) if isinstance(node, (str, bytes)) else 0)
     if id(node) not in known:
         check_depth(depth)
