@@ -19,17 +19,12 @@ def test_each_file_reads_back(tmp_path, name):
         np.testing.assert_array_equal(read.obs, written.obs[: max(len(read.obs), len(read.action))])
 
 
-@pytest.mark.parametrize("name", ["step_lists", "iq_learn"])
+@pytest.mark.parametrize("name", ["step_lists", "float_lists", "step_dicts", "iq_learn", "iq_learn_protocol_3"])
 def test_python_loads_a_spliced_pickle_as_we_do(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(demo_files, "MOST_PICKLED", 400)
-    data, path = random_episodes(12, 100), tmp_path / "demos"
-    WRITERS[name](path, data)
-    tree = pickle.loads(path.read_bytes())
-    obs = (
-        [[*rows[:1], *rest] for rows, rest in zip(tree["states"], tree["next_states"], strict=True)]
-        if name == "iq_learn"
-        else [one["obs"] for one in tree]
-    )
-    expected = np.tile(data.obs[:404], (3, 1))
-    np.testing.assert_array_equal(np.concatenate(obs), expected)
-    np.testing.assert_array_equal(read_demos(path).episodes.obs, expected)
+    monkeypatch.setattr(demo_files, "MOST_PICKLED", 2000)
+    data, spliced, whole = random_episodes(40, 100), tmp_path / "spliced", tmp_path / "whole"
+    WRITERS[name](spliced, data)
+    whole.write_bytes(pickle.dumps(pickle.loads(spliced.read_bytes())))
+    demos = read_demos(spliced)
+    np.testing.assert_array_equal(demos.episodes.obs, np.tile(data.obs[:202], (20, 1)))
+    assert demos.digest() == read_demos(whole).digest()

@@ -2,10 +2,11 @@
 
 import io
 import pickle
+import pickletools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import msgpack
@@ -18,7 +19,7 @@ from copt.demos.minari_export import write_minari
 
 OBS_DIM, ACTION_DIM = 17, 6
 MOST_PICKLED = 10**6
-"""Python takes a gigabyte and more than linear time to pickle a million small arrays, so larger files repeat these."""
+"""Python takes a gigabyte and more than linear time to pickle a million small arrays, so larger files repeat a part."""
 
 
 def random_episodes(count: int, steps: int, uneven: bool = True) -> Episodes:
@@ -157,7 +158,7 @@ def _copt_ail(path: Path, data: Episodes) -> None:
 
 def _repeating(data: Episodes) -> tuple[Episodes, int]:
     """The episodes to pickle, and how many times they make up all the steps."""
-    times = -(-len(data.action) // MOST_PICKLED)
+    times = 1 if len(data.action) <= MOST_PICKLED else len(data.action) * 10 // MOST_PICKLED
     return data.take(np.arange(len(data) // times)), times
 
 
@@ -187,29 +188,59 @@ def _rllib_episodes(path: Path, data: Episodes) -> None:
 
 
 class _Splicer:
-    """Builds one pickle from pieces that share a memo. A repeated piece refers back to its first copy."""
+    """Writes one pickle from pieces that share a memo. A repeated piece refers back to its first copy."""
 
-    def __init__(self) -> None:
-        self._buffer = io.BytesIO()
-        self._pickler = pickle.Pickler(self._buffer, 4)
+    def __init__(self, file: IO[bytes], protocol: int) -> None:
+        self._file, self._buffer = file, io.BytesIO()
+        self._pickler = pickle.Pickler(self._buffer, protocol)
+        # What all pieces share comes first, where no repeat has moved it. So do the memo's one-byte indices.
+        shared = np.ones(1, np.float32), np.float32(1), "obs", "actions", "rewards", "a", "b", *map(str, range(256))
+        file.write(self._piece(shared, pickle.TUPLE1))
+        self._count = len(self._pickler.memo.copy())
 
-    def piece(self, value: Any, then: bytes) -> bytes:
+    def _piece(self, value: Any, then: bytes) -> bytes:
         """`value`, with the opcode `then` in place of STOP."""
         start = self._buffer.tell()
         self._pickler.dump(value)
         return self._buffer.getbuffer()[start:-1].tobytes() + then
 
-    def repeated(self, items: Sequence[Any], times: int) -> bytes:
-        return pickle.EMPTY_LIST + b"".join(self.piece(item, pickle.APPEND) for item in items) * times
+    def write_list(self, items: Sequence[Any], times: int) -> None:
+        once = bytearray(b"".join(self._piece(item, pickle.APPEND) for item in items))
+        ops: Any = pickletools.genops(bytes(once) + pickle.STOP)
+        indices = np.array([at for op, _, at in ops if op.name == "LONG_BINPUT"], int)[:, None] + [1, 2, 3, 4]
+        self._file.write(pickle.EMPTY_LIST)
+        for _ in range(times):
+            numbers = np.arange(self._count, self._count + len(indices), dtype="<u4")
+            np.frombuffer(once, np.uint8)[indices] = numbers[:, None].view(np.uint8)
+            self._count += len(indices)
+            self._file.write(once)
+
+
+def _repeated_pickle(path: Path, tree: list | dict[str, list], times: int, protocol: int = 4) -> None:
+    """A list, or each list in a dict, `times` over."""
+    if times == 1:
+        return _pickle(path, tree, protocol)
+    with path.open("wb") as file:
+        splicer = _Splicer(file, protocol)
+        if isinstance(tree, list):
+            splicer.write_list(tree, times)
+        else:
+            file.write(pickle.MARK)
+            for name, column in tree.items():
+                file.write(pickle.UNICODE + name.encode() + b"\n")
+                splicer.write_list(column, times)
+            file.write(pickle.DICT)
+        file.write(pickle.STOP)
 
 
 def _step_lists(path: Path, data: Episodes, convert: Callable[[Any], list] = list) -> None:
     part, times = _repeating(data)
     columns = _dicts(part, all_obs="obs", action="actions", reward="rewards")
-    episodes = [{name: convert(rows) for name, rows in one.items()} for one in columns]
-    if times == 1:
-        return _pickle(path, episodes)
-    path.write_bytes(pickle.dumps(None, 4)[:2] + _Splicer().repeated(episodes, times) + pickle.STOP)
+    _repeated_pickle(path, [{name: convert(rows) for name, rows in one.items()} for one in columns], times)
+
+
+def _dict_observations(rows: np.ndarray) -> list[Any]:
+    return [{"a": row[:7], "b": row[7:]} for row in rows] if rows.shape[1:] == (OBS_DIM,) else list(rows)
 
 
 def _iq_learn(path: Path, data: Episodes, protocol: int = 4) -> None:
@@ -224,14 +255,7 @@ def _iq_learn(path: Path, data: Episodes, protocol: int = 4) -> None:
         "dones": [tuple(one["last"].tolist()) for one in _dicts(part, last="last")],
         "lengths": part.steps.tolist(),
     }
-    if times == 1:
-        return _pickle(path, columns, protocol)
-    splicer = _Splicer()
-    with path.open("wb") as file:  # NumPy's names come first, where no repeat has moved them in the memo
-        file.write(splicer.piece({"names": (np.ones(1, np.float32), np.float32(1))}, pickle.MARK))
-        for name, column in columns.items():
-            file.write(pickle.UNICODE + name.encode() + b"\n" + splicer.repeated(column, times))
-        file.write(pickle.SETITEMS + pickle.STOP)
+    _repeated_pickle(path, columns, times, protocol)
 
 
 _STEPS = {"obs": "obs", "action": "actions", "reward": "rewards"}
@@ -258,6 +282,7 @@ WRITERS: dict[str, Callable[[Path, Episodes], object]] = {
     "episode_dicts": lambda path, data: _pickle(path, list(_dicts(data, **_STEPS, next_obs="next_obs"))),
     "step_lists": _step_lists,
     "float_lists": partial(_step_lists, convert=np.ndarray.tolist),
+    "step_dicts": partial(_step_lists, convert=_dict_observations),
     "iq_learn": _iq_learn,
     "iq_learn_protocol_3": partial(_iq_learn, protocol=3),
 }
