@@ -72,6 +72,20 @@ def test_rllib_json(tmp_path, truth, packed, multi_agent):
     truth.check(read_demos(tmp_path))
 
 
+def test_ray_s_pickled_tensor_types_are_not_loaded(tmp_path, truth):
+    """Ray 2.49 to 2.54 wrote them, and once `ray.data` is imported Arrow would pass them to Ray."""
+    import ray.data  # noqa: F401
+
+    flat = truth.flat
+    tensor = {"ARROW:extension:name": "ray.data.arrow_tensor_v2", "ARROW:extension:metadata": pickle.dumps((3,))}
+    fields = [pa.field(name, pa.large_list(pa.float32()), metadata=tensor) for name in ("obs", "new_obs")]
+    table = pa.table({"actions": list(flat.action), "rewards": flat.reward, "eps_id": flat.episode})
+    for field, rows in zip(fields, (flat.obs, flat.next_obs), strict=True):
+        table = table.append_column(field, pa.array(list(rows), field.type))
+    pq.write_table(table, tmp_path / "steps.parquet")
+    truth.check(read_demos(tmp_path), terminated=UNFLAGGED)
+
+
 @pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
 @pytest.mark.parametrize("kind", ["box", "dict", "tuple"])
 def test_minari(tmp_path, truth, storage, kind):

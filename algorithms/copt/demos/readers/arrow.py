@@ -54,7 +54,7 @@ class Table(LazyMapping):
 class Parquet(Table):
     def __init__(self, stream: IO[bytes]) -> None:
         self._reader = pq.ParquetReader(pa.system_memory_pool())  # from where `drain` can give memory back
-        self._reader.open(stream, buffer_size=2**20, pre_buffer=False)
+        self._reader.open(stream, metadata=_plain_metadata(stream), buffer_size=2**20, pre_buffer=False)
         self._tops = [path[0] for path in self._reader.column_paths]
         schema, small = self._reader.metadata.schema, None
         if stream.seek(0, io.SEEK_END) < _SMALL_BYTES:
@@ -78,6 +78,15 @@ class Parquet(Table):
             spend(batch.nbytes - 16 * _BATCH_VALUES)  # dictionary-coded text can be far larger than declared
             yield batch.column(0)
         pa.default_memory_pool().release_unused()  # the decoded pages
+
+
+def _plain_metadata(stream: IO[bytes]) -> pq.FileMetaData:
+    """The footer with its Arrow schema hidden: an extension type there would have its library load it, as a pickle."""
+    stream.seek(-8, io.SEEK_END)
+    stream.seek(-8 - int.from_bytes(stream.read(4), "little"), io.SEEK_END)
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(b"PAR1" + stream.read().replace(b"ARROW:schema", b"arrow:hidden")))
+    return reader.metadata
 
 
 class Ipc(Table):
