@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from copt.demos.limits import spend
+
 POSITION = "#"
 """Starts the names of a tuple's fields in `Records`."""
+_MEMBER_BYTES = 128
 
 
 class LazyMapping(Mapping[str, Any]):
@@ -50,4 +53,5 @@ def field_of(rows: np.ndarray, path: tuple[str, ...]) -> np.ndarray:
 def _record(row: Any) -> Any:
     if not (names := row.dtype.names):
         return row
+    spend(_MEMBER_BYTES * len(names))
     return tuple(row) if names[0].startswith(POSITION) else {name: _record(row[name]) for name in names}
