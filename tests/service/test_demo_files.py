@@ -12,7 +12,7 @@ from copt_service.bench.demo_files import EVEN_ONLY, WRITERS, random_episodes
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_file_reads_back(tmp_path, name):
-    data = random_episodes(12, 100, uneven=name not in EVEN_ONLY)
+    data = random_episodes(70, 30, uneven=name not in EVEN_ONLY)
     WRITERS[name](tmp_path / "demos", data)
     for read, written in zip(read_demos(tmp_path / "demos").episodes, data, strict=True):
         np.testing.assert_array_equal(read.action, written.action)

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from copt.errors import InputError
+
 _SHARE_BYTES, _MOST_SHARES = 2**22, 32
+_MERGE_BYTES = 2**18
 
 
 def drain(pieces: list[np.ndarray], dtype: Any = None) -> np.ndarray:
@@ -21,6 +24,36 @@ def drain(pieces: list[np.ndarray], dtype: Any = None) -> np.ndarray:
         start, end = end, end + sum(map(len, pieces[:count]))
         np.concatenate(pieces[:count], out=joined[start:end])
         del pieces[:count]
-        if shares > 1 and platform.libc_ver()[0] == "glibc":  # which would keep freed pieces for other small arrays
-            ctypes.CDLL(None).malloc_trim(0)
+        if shares > 1:
+            _give_back()
     return joined
+
+
+class Pile:
+    """Pieces of a column as they arrive. Small ones are merged, since memory is given back only in whole pages."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._pieces: list[np.ndarray] = []
+        self._merged = self._loose_bytes = self._next_return = 0
+
+    def append(self, rows: np.ndarray) -> None:
+        if self._pieces and rows.shape[1:] != self._pieces[0].shape[1:]:
+            raise InputError(f"The rows of {self._name!r} differ in length.")
+        self._pieces.append(rows)
+        self._loose_bytes += rows.nbytes
+        if self._loose_bytes > _MERGE_BYTES:
+            self._pieces[self._merged :] = [np.concatenate(self._pieces[self._merged :])]
+            self._merged, self._loose_bytes = self._merged + 1, 0
+            if self._merged >= self._next_return:  # ever less often, as each walks the whole heap
+                self._next_return = self._merged + self._merged // _MOST_SHARES
+                _give_back()
+
+    def drain(self) -> np.ndarray:
+        return drain(self._pieces)
+
+
+def _give_back() -> None:
+    """glibc would keep freed pieces for other small arrays."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -98,7 +98,7 @@ def _open(stream: IO[bytes], path: Path, options: ReadOptions, stack: ExitStack)
         from copt.demos.readers.hdf5 import Group
 
         file = stack.enter_context(h5py.File(stream if isinstance(stream, io.BytesIO) else path, "r"))
-        return "hdf5", Group.root(file)
+        return "hdf5", Group(file["/"].id)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         from copt.demos.readers.arrow import Ipc, Parquet
 

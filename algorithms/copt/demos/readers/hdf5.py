@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from h5py import File, h5d, h5g, h5l, h5o, h5s, h5t
+from h5py import h5d, h5g, h5i, h5l, h5o, h5s, h5t
 
 from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
@@ -13,6 +13,7 @@ from copt.demos.readers.columns import check_width, natural_order
 from copt.errors import InputError
 
 _GROUP_BYTES = 2**16  # charged for each group listed, since hard links can make a small file's tree enormous
+_MANY_NAMES = 2**13
 _memory_type = lru_cache(h5t.py_create)
 
 
@@ -22,14 +23,6 @@ class Group(LazyMapping):
     def __init__(self, file: h5g.GroupID, path: bytes = b"/") -> None:
         self._file, self._path = file, path
         self._groups: dict[str, Group] = {}
-
-    @classmethod
-    def root(cls, file: File) -> "Group":
-        """Also caps HDF5's cache of headers, which takes ten times its nominal size and does not help one pass."""
-        cache = file.id.get_mdc_config()
-        cache.max_size = cache.initial_size
-        file.id.set_mdc_config(cache)
-        return cls(file["/"].id)
 
     def __getitem__(self, name: str) -> Any:
         if name in self._groups:
@@ -50,6 +43,8 @@ class Group(LazyMapping):
         spend(_GROUP_BYTES)
         names: list[bytes] = []
         self._file.links.iterate(names.append, obj_name=self._path)
+        if self._path == b"/" or len(names) > _MANY_NAMES:
+            _size_cache(self._file, len(names))
         decoded = [name.decode() for name in names]
         is_tuple = all(name.startswith("_index_") for name in decoded)  # Minari's spelling of a Tuple space
         return dict.fromkeys(sorted(decoded, key=natural_order if is_tuple else None))
@@ -59,6 +54,15 @@ class Group(LazyMapping):
         paths = {name: self._path + name.encode() for name in self}
         hard = (name for name in self if self._file.links.get_info(paths[name]).type == h5l.TYPE_HARD)
         return {name for name in hard if h5o.get_info(self._file, paths[name]).type == h5o.TYPE_GROUP}
+
+
+def _size_cache(group: h5g.GroupID, names: int) -> None:
+    """HDF5's cache of headers grows to hundreds of megabytes, but one pass needs little more than a group's names."""
+    file = h5i.get_file_id(group)
+    cache = file.get_mdc_config()
+    cache.max_size = cache.min_size = min(max(cache.min_size, 2**21 + 64 * names), 2**27)
+    cache.set_initial_size, cache.initial_size = True, cache.max_size
+    file.set_mdc_config(cache)
 
 
 def _read(dataset: h5d.DatasetID, name: str) -> np.ndarray:

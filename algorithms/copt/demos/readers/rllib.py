@@ -11,7 +11,7 @@ import numpy as np
 
 from copt.demos.archives import inflate
 from copt.demos.cutting import Rows
-from copt.demos.draining import drain
+from copt.demos.draining import Pile
 from copt.demos.limits import refund
 from copt.demos.options import ReadOptions
 from copt.demos.pickles import unpickle
@@ -71,16 +71,14 @@ def _by_agent(columns: Mapping[str, Any], options: ReadOptions) -> ReadOptions:
 
 
 def _join(batches: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
-    pieces: dict[str, list[np.ndarray]] = {}
+    piles: dict[str, Pile] = {}
     for batch in map(Columns, filter(None, batches)):
-        if not pieces:
+        if not piles:
             options = _by_agent(batch, options)
-            pieces = {name: [] for names in assign_roles(batch, options).values() for name in names}
-        for name, column in pieces.items():
-            column.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
-            if column[-1].shape[1:] != column[0].shape[1:]:
-                raise InputError(f"The rows of {name!r} differ in length.")
-    return gather({name: drain(column) for name, column in pieces.items()}, options, by_episode=False)
+            piles = {name: Pile(name) for names in assign_roles(batch, options).values() for name in names}
+        for name, pile in piles.items():
+            pile.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
+    return gather({name: pile.drain() for name, pile in piles.items()}, options, by_episode=False)
 
 
 def _batch(line: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:
