@@ -1,5 +1,6 @@
 """Updates and steps a second for every method, their share of the matrix-product peak, and an outside yardstick."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +19,11 @@ ROUND = 100
 """Updates in one call, as in training. Threads and a GPU overlap work only within a call."""
 PLAIN_SAC: dict[str, Any] = {"critics": 2, "batch_size": 256, "learn_alpha": True, "orthogonal": False}
 """With these, `sqil-paper` takes exactly the steps of Stable-Baselines3's SAC, on networks of the same sizes."""
+
+
+def _best_rate(update: Callable[[], int], seconds: float) -> float:
+    """The best of several timings, as the peak is."""
+    return max(rate(update, seconds / 4) for _ in range(4))
 
 
 def update_figures(plan: Plan, seconds: float) -> dict[str, float]:
@@ -43,7 +49,7 @@ def update_figures(plan: Plan, seconds: float) -> dict[str, float]:
         lambda: len(collector.start(weights["policy"], [0], 0, method.round_steps, for_reward=False).result().obs),
         seconds / 4,
     )
-    updates = max(rate(update, seconds / 4) for _ in range(4))  # the best of several, as the peak is
+    updates = _best_rate(update, seconds)
     flops = counter.flops / agent.period
     ratio = Schedule(method).updates(10**9) / 10**9
     return {
@@ -67,7 +73,7 @@ def against_stable_baselines(seconds: float, compile: bool) -> dict[str, Any]:
         model.train(gradient_steps=10, batch_size=256)
         return 10
 
-    theirs = max(rate(update, seconds / 4) for _ in range(4))
+    theirs = _best_rate(update, seconds)
     figures = {"stable_baselines3_updates_per_s": theirs}
     for label in ("ours", "ours_compiled")[: 1 + compile]:
         ours = update_figures(plan_for("sqil-paper", compile=label != "ours", **PLAIN_SAC), seconds)
