@@ -1,8 +1,6 @@
 """Running a block of updates fast: compiled kernels, and one CUDA graph for the block. No maths lives here."""
 
-import ctypes
 import os
-import platform
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from copt.allocator import keep_freed_memory
 from copt.cache import cache_dir
 from copt.core.draws import Draws, derive_seed
 from copt.core.lowering import FOR_CPU, FOR_GPU
@@ -39,15 +38,6 @@ def fast_maths(*, one_thread: bool = False) -> Iterator[None]:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(False)
         torch.backends.cuda.matmul.allow_tf32 = before
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc handing activations back to the kernel, only to fault them in again at the next update."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 256 << 20)
-        mallopt(mmap_threshold, 32 << 20)
 
 
 class Kernel:

@@ -13,7 +13,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from copt.demos.archives import Npz
-from copt.demos.draining import drain
+from copt.demos.draining import drain_episodes
 from copt.demos.limits import allowance, explained
 from copt.errors import InputError
 from copt.files import replacing
@@ -109,9 +109,7 @@ class Episodes(Sequence[Episode]):
             arrays = [np.asarray(column.pop(name)) for column in columns]
             if name == "action":  # one file's whole numbers may join another's fractions
                 arrays = [_matrix(array, "actions") for array in arrays]
-            if len(shapes := {array.shape[1:] for array in arrays}) > 1:
-                raise InputError(f"Episodes disagree on the shape of one {name}: {sorted(shapes)[:5]}.")
-            joined[name] = drain(arrays, np.float32 if name == "obs" else None)
+            joined[name] = drain_episodes(arrays, name, np.float32 if name == "obs" else None)
         return cls(**joined)
 
     @cached_property

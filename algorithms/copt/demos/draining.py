@@ -1,11 +1,10 @@
 """Joins arrays without holding their contents twice."""
 
-import ctypes
-import platform
 from typing import Any
 
 import numpy as np
 
+from copt.allocator import return_freed_memory
 from copt.errors import InputError
 
 _SHARE_BYTES, _MOST_SHARES = 2**22, 32
@@ -25,8 +24,15 @@ def drain(pieces: list[np.ndarray], dtype: Any = None) -> np.ndarray:
         np.concatenate(pieces[:count], out=joined[start:end])
         del pieces[:count]
         if shares > 1:
-            _give_back()
+            return_freed_memory()
     return joined
+
+
+def drain_episodes(pieces: list[np.ndarray], name: str, dtype: Any = None) -> np.ndarray:
+    """`drain`, or an error that names the column if its rows are not of one shape."""
+    if len(shapes := {piece.shape[1:] for piece in pieces}) > 1:
+        raise InputError(f"Episodes disagree on the shape of one {name}: {sorted(shapes)[:5]}.")
+    return drain(pieces, dtype)
 
 
 class Pile:
@@ -47,13 +53,7 @@ class Pile:
             self._merged, self._loose_bytes = self._merged + 1, 0
             if self._merged >= self._next_return:  # ever less often, as each walks the whole heap
                 self._next_return = self._merged + self._merged // _MOST_SHARES
-                _give_back()
+                return_freed_memory()
 
     def drain(self) -> np.ndarray:
         return drain(self._pieces)
-
-
-def _give_back() -> None:
-    """glibc would keep freed pieces for other small arrays."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -122,6 +122,14 @@ def test_draining_is_concatenating(forms):
     assert pieces == []
 
 
+def test_episodes_of_different_widths_are_refused(read_pickled):
+    episodes = [{"obs": np.zeros((3, width)), "action": np.zeros((2, 1))} for width in (2, 4)]
+    with pytest.raises(InputError, match=r"shape of one 'obs': \[\(2,\), \(4,\)\]"):
+        read_pickled(episodes)
+    with pytest.raises(InputError, match=r"shape of one obs: \[\(2,\), \(4,\)\]"):
+        Demos([Episode(**episode) for episode in episodes])
+
+
 def test_one_list_of_episodes_may_serve_several_columns(read_pickled):
     rows = [np.arange(3.0)[:, None], np.arange(5.0)[:, None]]
     demos = read_pickled({"x": rows, "u": rows}, obs="x,u,x", action="u")

@@ -54,7 +54,7 @@ def test_long_runs_of_small_arrays(protocol, shape):
 
 
 @pytest.mark.parametrize("protocol", range(6))
-@pytest.mark.parametrize("steps", [31, 32, 1000, 1001])
+@pytest.mark.parametrize("steps", [7, 8, 31, 32, 1000, 1001])
 def test_shared_lists_of_steps_keep_their_values(protocol, steps):
     episodes = [list(episode) for episode in np.random.default_rng(0).random((3, steps, 2))]
     ragged = np.fromiter(episodes[0], object, steps)

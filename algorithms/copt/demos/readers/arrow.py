@@ -56,14 +56,18 @@ class Parquet(Table):
         self._reader = pq.ParquetReader(pa.system_memory_pool())  # from where `drain` can give memory back
         self._reader.open(stream, metadata=_plain_metadata(stream), buffer_size=2**20, pre_buffer=False)
         self._tops = [path[0] for path in self._reader.column_paths]
-        schema, small = self._reader.metadata.schema, None
-        if stream.seek(0, io.SEEK_END) < _SMALL_BYTES:
-            text = {top for i, top in enumerate(self._tops) if schema.column(i).physical_type.endswith("BYTE_ARRAY")}
-            leaves = [i for i, top in enumerate(self._tops) if top not in text]
-            if (size := self._declared_size(leaves)) < _SMALL_BYTES:
-                spend(size)
-                small = self._reader.read_all(leaves, use_threads=False)
+        small = self._read_numbers() if stream.seek(0, io.SEEK_END) < _SMALL_BYTES else None
         super().__init__(self._reader.schema_arrow, small)
+
+    def _read_numbers(self) -> pa.Table | None:
+        """All columns but those of text, whose size is not known in advance; None if they are large."""
+        schema = self._reader.metadata.schema
+        text = {top for i, top in enumerate(self._tops) if schema.column(i).physical_type.endswith("BYTE_ARRAY")}
+        leaves = [i for i, top in enumerate(self._tops) if top not in text]
+        if not leaves or (size := self._declared_size(leaves)) >= _SMALL_BYTES:
+            return None
+        spend(size)
+        return self._reader.read_all(leaves, use_threads=False)
 
     def _declared_size(self, leaves: list[int]) -> int:
         meta = self._reader.metadata

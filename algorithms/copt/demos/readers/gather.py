@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from copt.demos.cutting import Rows
-from copt.demos.draining import drain
+from copt.demos.draining import drain, drain_episodes
 from copt.demos.lazy import LazyMapping
 from copt.demos.options import ReadOptions
 from copt.demos.readers.columns import Columns, check_width, first_leaf, is_list, numbers, release, shape_of
@@ -175,9 +175,8 @@ def _end_to_end(episodes: Any, counts: np.ndarray, name: str, role: str) -> np.n
         return array[np.arange(array.shape[1]) < counts[:, None]]
     parts = [numbers(episode, name)[:count] for episode, count in zip(episodes, counts.tolist(), strict=True) if count]
     episodes.clear()
-    if len(shapes := {part.shape[1:] for part in parts}) > 1:
-        raise InputError(f"Episodes disagree on the shape of one {name!r}: {sorted(shapes)[:5]}.")
-    return drain(parts, np.float32 if role in ("obs", "next_obs") else None) if parts else np.empty(0)
+    dtype = np.float32 if role in ("obs", "next_obs") else None
+    return drain_episodes(parts, repr(name), dtype) if parts else np.empty(0)
 
 
 def _episode_ids(columns: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
