@@ -9,7 +9,6 @@ from shlex import quote
 from statistics import fmean
 from typing import Any, Self
 
-import psutil
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -75,15 +74,14 @@ def _count(number: int, noun: str) -> str:
 class Progress:
     """`runs` are the entries of results.json, which others keep up to date. Enter it for the live table."""
 
-    def __init__(self, runs: list[Run]) -> None:
-        self.runs = runs
+    def __init__(self, runs: list[Run], started: float) -> None:
+        self.runs, self.started = runs, started
         self.rows: dict[str, _Row] = {}
         self.console = Console(markup=False, highlight=False, emoji=False)
         self.live = (
             Live(console=self.console, auto_refresh=False, transient=True) if self.console.is_interactive else None
         )
         self._refreshed_at = 0.0
-        self._command_started = psutil.Process().create_time()
 
     def __enter__(self) -> Self:
         if self.live:
@@ -96,7 +94,7 @@ class Progress:
                 self.live.stop()
 
     def since_command_s(self) -> float:
-        return time.time() - self._command_started
+        return time.monotonic() - self.started
 
     def say(self, text: str) -> None:
         text = text.encode(self.console.encoding, "replace").decode(self.console.encoding)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,10 @@ def test_it_resumes_from_its_checkpoint_with_its_own_settings(ray_cluster, mlflo
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_store.tracking_uri)
     out = shutil.copytree(FOLDER, tmp_path / "out")
     [before] = json.loads((out / "results.json").read_text())["runs"]
-    [after] = resume_experiment(out, ["env_steps=200"])["runs"]
+    called = time.monotonic()
+    results = resume_experiment(out, ["env_steps=200"])
+    assert 0 < results["startup_s"] < time.monotonic() - called  # not the age of this process
+    [after] = results["runs"]
     assert (after["status"], after["env_steps"]) == ("finished", 200)
     assert after["wall_curve"][:2] == before["wall_curve"]
     [[stored]] = [trial["runs"] for trial in json.loads((out / "settings.json").read_text())["trials"]]

@@ -1,6 +1,7 @@
 """`copt resume`: carry on from an experiment's checkpoints."""
 
 import argparse
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ def register(commands: Any) -> None:
 
 
 def resume(args: argparse.Namespace) -> int:
+    started = time.monotonic()
     from copt_service.results import exit_status
     from copt_service.tuning import resume_experiment
 
-    return exit_status(resume_experiment(args.folder, args.overrides))
+    return exit_status(resume_experiment(args.folder, args.overrides, started=started))

@@ -1,6 +1,7 @@
 """`copt run`: an experiment, from its file to its results."""
 
 import argparse
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    started = time.monotonic()
     from copt_service.experiment import load_experiment
     from copt_service.results import exit_status
     from copt_service.tuning import run_experiment
 
-    return exit_status(run_experiment(load_experiment(args.experiment, args.overrides), args.out))
+    return exit_status(run_experiment(load_experiment(args.experiment, args.overrides), args.out, started=started))

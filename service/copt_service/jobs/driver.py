@@ -52,6 +52,7 @@ def main() -> int:
 
 
 def _run(request: Request, folder: Path) -> int:
+    started = time.monotonic()
     from copt_service.cluster import connect
     from copt_service.experiment import overridden
     from copt_service.jobs.preflight import check_nodes
@@ -68,7 +69,7 @@ def _run(request: Request, folder: Path) -> int:
         if request.resume is not None and not (out / "settings.json").exists():
             _download(request.id, "out", out)  # this head is not the one that the job ran on
         if (out / "settings.json").exists():
-            results = resume_experiment(out, overrides)
+            results = resume_experiment(out, overrides, started=started)
         else:
             shutil.rmtree(out, ignore_errors=True)  # the remains of a start that failed
             with TemporaryDirectory(dir=folder) as scratch:
@@ -78,7 +79,7 @@ def _run(request: Request, folder: Path) -> int:
                         "path": str(_demos(request.demos[task.name], Path(scratch))),
                         "tolerate": task.demos.read_options().tolerate,
                     }
-                results = run_experiment(overridden(settings, overrides), out)
+                results = run_experiment(overridden(settings, overrides), out, started=started)
         status = exit_status(results)
         caught_up = status != STOPPED and Tracker(out, results["name"]).close(PATIENCE_S)
         if caught_up and status == 0 and not all(run["mlflow_run_id"] for run in results["runs"]):

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,12 +42,16 @@ def check_resumable(overrides: Sequence[str]) -> None:
             )
 
 
-def run_experiment(experiment: Experiment, out: Path | None = None, on_results: OnResults = None) -> Results:
+def run_experiment(
+    experiment: Experiment, out: Path | None = None, on_results: OnResults = None, *, started: float | None = None
+) -> Results:
     """Run into the new folder `out`, and return what its results.json holds. Call it on the main thread.
 
     It uses the Ray that is running, else the cluster of the surrounding job, else a private one. SIGINT and SIGTERM
     stop it after a last checkpoint. `on_results` is given the path of results.json each time that is written.
+    `startup_s` and the printed clock count from this call, or from `started`, an earlier `time.monotonic()`.
     """
+    started = started or time.monotonic()
     check_unused(out)
     with _importable(experiment.code), connect():
         from copt_service.tuning.driver import Driver
@@ -54,11 +59,14 @@ def run_experiment(experiment: Experiment, out: Path | None = None, on_results: 
         driver = Driver.planned(experiment)
         with locked(folder := claim_folder(out, experiment.name)), stop_signals() as stop:
             check_unused(folder)  # another command may have been given the same folder at the same moment
-            return driver.run(folder, stop, on_results)
+            return driver.run(folder, stop, started, on_results)
 
 
-def resume_experiment(out: Path, overrides: Sequence[str] = (), on_results: OnResults = None) -> Results:
+def resume_experiment(
+    out: Path, overrides: Sequence[str] = (), on_results: OnResults = None, *, started: float | None = None
+) -> Results:
     """Carry on from the checkpoints of the experiment in `out`. Otherwise like `run_experiment`."""
+    started = started or time.monotonic()
     check_resumable(overrides)
     stored = read_versioned(out / "settings.json", 1)
     if not isinstance(stored.get("experiment"), dict):
@@ -69,7 +77,7 @@ def resume_experiment(out: Path, overrides: Sequence[str] = (), on_results: OnRe
 
         driver = Driver.resumed(out.resolve(), experiment)
         with stop_signals() as stop:
-            return driver.run(out.resolve(), stop, on_results)
+            return driver.run(out.resolve(), stop, started, on_results)
 
 
 @contextmanager

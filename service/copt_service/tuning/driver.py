@@ -105,8 +105,8 @@ class Driver:
         self.cluster.check_fit(layout, experiment.resources)
         trial.layout = layout
 
-    def run(self, out: Path, stop: Event, on_results: OnResults = None) -> Results:
-        progress = Progress(self.runs)
+    def run(self, out: Path, stop: Event, started: float, on_results: OnResults = None) -> Results:
+        progress = Progress(self.runs, started)
         recorder = Recorder(out, self.plan, self.runs, progress, on_results)
         complete = False
         try:
@@ -140,7 +140,7 @@ class Driver:
                 continue
             out = recorder.out / ("experts" if number == 1 else f"experts-{number}")
             driver = Driver.resumed(out, experiment) if (out / "settings.json").exists() else Driver.planned(experiment)
-            runs = driver.run(out, stop, lambda _: recorder.announce())["runs"]
+            runs = driver.run(out, stop, recorder.progress.started, lambda _: recorder.announce())["runs"]
             for task in tasks:
                 own = [run for run in runs if run["env"] == task.task.label]
                 if all(run["status"] in ("finished", "failed") for run in own):
