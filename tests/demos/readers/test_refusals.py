@@ -54,6 +54,21 @@ def test_code_in_a_pickle_never_runs(tmp_path, container):
     assert not witness.exists()
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_ray_s_pickled_arrow_cells_never_run(tmp_path, nested):
+    """Once `ray.data` is imported, turning such a cell into a Python value unpickles it."""
+    from ray.data.extensions import ArrowPythonObjectArray
+
+    path, witness = tmp_path / "demos.arrow", tmp_path / "ran"
+    cells = ArrowPythonObjectArray.from_objects([Call(os.mkdir, (str(witness),))])
+    table = pa.table({"item": pa.ListArray.from_arrays([0, 1], cells) if nested else cells})
+    with pa.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(InputError, match="'item' must hold plain text or bytes"):
+        read_demos(path)
+    assert not witness.exists()
+
+
 def test_unused_pickles_stay_closed(read_arrays):
     demos = read_arrays(obs=np.ones(3), acts=[0, 1], infos=[Call(print, ())] * 2, indices=[], terminal=[True])
     assert demos.num_transitions == 2

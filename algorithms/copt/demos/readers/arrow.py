@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from copt.demos.draining import drain
 from copt.demos.lazy import LazyMapping
 from copt.demos.limits import spend
+from copt.errors import InputError
 
 _BATCH_VALUES = 2**17
 _SMALL_BYTES = 2**22
@@ -35,7 +36,7 @@ class Table(LazyMapping):
     def holds_text(self, name: str) -> bool:
         return str(self._schema.field(name).type) in ("string", "large_string", "binary", "large_binary")
 
-    def arrays(self, name: str) -> Iterator[pa.Array]:
+    def _arrays(self, name: str) -> Iterator[pa.Array]:
         top, *members = self._entries[name]
         for array in self._small[top].chunks if top in self._small else self._batches(top):
             for member in members:
@@ -43,9 +44,15 @@ class Table(LazyMapping):
             if len(array):
                 yield array
 
+    def cells(self, name: str) -> Iterator[list]:
+        """In batches. Only text: an extension type's library would make the cells, and Ray's unpickles them."""
+        if not self.holds_text(name):
+            raise InputError(f"{name!r} must hold plain text or bytes. Save the episodes as RLlib's recorder does.")
+        return (array.to_pylist() for array in self._arrays(name))
+
     def __getitem__(self, name: str) -> Any:
         decode = self.decoders.get(name)
-        pieces = [decode(array.to_pylist()) if decode else _to_numpy(array) for array in self.arrays(name)]
+        pieces = list(map(decode, self.cells(name)) if decode else map(_to_numpy, self._arrays(name)))
         if all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
             return drain(pieces) if pieces else np.empty(0)
         return [row for piece in pieces for row in piece]

@@ -31,7 +31,7 @@ def read_batches(lines: Iterable[Mapping[str, Any]], options: ReadOptions) -> Ro
 
 def read_episodes(table: Any, options: ReadOptions) -> Rows:
     """One msgpack cell for each episode, or for each chunk of one."""
-    return _join((_chunk(cell) for array in table.arrays("item") for cell in array.to_pylist()), options)
+    return _join((_chunk(cell) for batch in table.cells("item") for cell in batch), options)
 
 
 def read_steps(table: Any, options: ReadOptions) -> Rows:
