@@ -1,7 +1,8 @@
 """The one wrapper around every environment: flat spaces, action repeat and the episode clock."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 
 from copt.envs.spec import CONTROL_PREFIX, EnvSpec
 from copt.errors import InputError, unknown
-from copt.spaces import Spaces
+from copt.spaces import Part, Spaces
 
 DEFAULT_LIMIT = 1000
 MAX_OBS_DIM = 10_000
@@ -39,11 +40,14 @@ class FlatEnv(gymnasium.Wrapper):
 
         self.action_space, self._to_action = _flat_actions(env.action_space, spec.id)
         terminates = not spec.id.startswith(CONTROL_PREFIX) or spec.task.startswith("lqr")
+        named = tuple(leaf for key, part in parts.items() for leaf in _leaves(part, (key,))) or tuple(_leaves(space))
         if isinstance(self.action_space, Box):
             low, high = tuple(self.action_space.low.tolist()), tuple(self.action_space.high.tolist())
-            self.spaces = Spaces(obs_dim=obs_dim, low=low, high=high, terminates=terminates)
+            self.spaces = Spaces(obs_dim=obs_dim, parts=named, low=low, high=high, terminates=terminates)
         else:
-            self.spaces = Spaces(obs_dim=obs_dim, choices=flatdim(self.action_space), terminates=terminates)
+            self.spaces = Spaces(
+                obs_dim=obs_dim, parts=named, choices=flatdim(self.action_space), terminates=terminates
+            )
 
     def require(self, spaces: Spaces, owner: str) -> None:
         """Refuse a saved network that was made for other spaces."""
@@ -84,6 +88,18 @@ def _chosen_parts(space: Space, spec: EnvSpec) -> dict[str, Space]:
         if key not in space.spaces:
             raise unknown("observation key", key, space.spaces)
     return {key: space[key] for key in spec.obs_keys or space.spaces}
+
+
+def _leaves(space: Space, path: tuple[str | int, ...] = ()) -> Iterator[Part]:
+    if isinstance(space, Dict | Tuple):
+        for key, part in space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces):
+            yield from _leaves(part, (*path, key))
+        return
+    part = Part(path=path, shape=space.shape or (), dtype=str(space.dtype))
+    if isinstance(space, Discrete | MultiDiscrete):
+        counts = space.n if isinstance(space, Discrete) else space.nvec
+        part = replace(part, choices=tuple(np.ravel(counts).tolist()), starts=tuple(np.ravel(space.start).tolist()))
+    yield part
 
 
 def _require_vector(space: Space, name: str) -> None:
