@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from copy import copy
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,8 +18,9 @@ from copt.demos.draining import drain_episodes
 from copt.demos.limits import allowance, explained
 from copt.errors import InputError
 from copt.files import replacing
+from copt.spaces import Part
 
-HEADER, VERSION = "copt_demos", 1
+HEADER, VERSION = "copt_demos", 2
 TERMINATED, NOT_TERMINATED, UNKNOWN = 1, 0, -1
 _MEANING = {TERMINATED: True, NOT_TERMINATED: False, UNKNOWN: None}
 _CODE = {meaning: code for code, meaning in _MEANING.items()}
@@ -103,7 +105,7 @@ class Episodes(Sequence[Episode]):
         columns = [dict(vars(part)) if isinstance(part, Episodes) else _columns(part) for part in parts]
         parts.clear()
         joined: dict[str, Any] = {}
-        for name in (field.name for field in fields(cls)):
+        for name in (each.name for each in fields(cls)):
             if any(column[name] is None for column in columns):
                 continue
             arrays = [np.asarray(column.pop(name)) for column in columns]
@@ -123,7 +125,7 @@ class Episodes(Sequence[Episode]):
         return np.concatenate([[0], np.cumsum(self.steps + self.has_final)])
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: array for field in fields(self) if (array := getattr(self, field.name)) is not None}
+        return {each.name: array for each in fields(self) if (array := getattr(self, each.name)) is not None}
 
     def take(self, indices: np.ndarray) -> "Episodes":
         """The episodes with these indices."""
@@ -158,6 +160,14 @@ class Demos:
     """The repeat they were recorded at, where the file or the user says."""
     notes: tuple[str, ...]
     """What the reader assumed, for the user to see. Not stored."""
+    parts: tuple[Part, ...]
+    """In column order, the named array that each run of observation columns came from. Empty without names."""
+    images: tuple[Part, ...]
+    """Parts of the observation that the file holds, but that were not loaded. Not stored."""
+    doubts: tuple[str, ...]
+    """What the check found questionable, to be shown with every result that rests on these demonstrations."""
+    checked: str | None = field(default=None, init=False)
+    """Identifies the environment whose check these very episodes have passed. `dataclasses.replace` clears it."""
 
     def __init__(
         self,
@@ -165,9 +175,18 @@ class Demos:
         format: str = "copt",
         action_repeat: int | None = None,
         notes: Sequence[str] = (),
+        parts: Sequence[Part] = (),
+        images: Sequence[Part] = (),
+        doubts: Sequence[str] = (),
     ) -> None:
         packed = episodes if isinstance(episodes, Episodes) else Episodes.join(list(episodes))
         vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
+        vars(self).update(parts=tuple(parts), images=tuple(images), doubts=tuple(doubts))
+
+    def marked_checked(self, checked: str | None) -> "Demos":
+        """The same demonstrations, with `checked` set."""
+        vars(marked := copy(self)).update(checked=checked)
+        return marked
 
     def __deepcopy__(self, memo: object) -> "Demos":
         return self  # frozen, possibly gigabytes, and RLlib copies the config that holds it
@@ -241,7 +260,8 @@ class Demos:
         if isinstance(file, str | Path):
             with replacing(Path(file), f".{os.getpid()}") as stream:
                 return self.save(stream)
-        header = json.dumps({"version": VERSION, "format": self.format, "action_repeat": self.action_repeat})
+        facts = {name: getattr(self, name) for name in ("format", "action_repeat", "parts", "doubts", "checked")}
+        header = json.dumps({"version": VERSION, **facts}, default=asdict)
         np.savez(file, allow_pickle=False, **{HEADER: np.array(header)}, **self.episodes.arrays())
 
     @classmethod
@@ -259,10 +279,12 @@ class Demos:
         if HEADER not in arrays:
             raise InputError("This is not copt's own format. Convert it with `copt demos import`.")
         header = json.loads(arrays[HEADER].item())
-        if header["version"] != VERSION:
-            raise InputError(f"It has format version {header['version']}; this copt reads {VERSION}. Upgrade copt.")
+        if header["version"] not in (1, VERSION):
+            raise InputError(f"It has format version {header['version']}, newer than {VERSION}. Upgrade copt.")
         episodes = Episodes(**{name: arrays[name] for name in arrays if name != HEADER})
-        return cls(episodes, header["format"], header["action_repeat"])
+        parts = [Part.from_dict(part) for part in header.get("parts", ())]
+        demos = cls(episodes, header["format"], header["action_repeat"], parts=parts, doubts=header.get("doubts", ()))
+        return demos.marked_checked(header.get("checked"))
 
 
 def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

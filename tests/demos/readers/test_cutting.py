@@ -14,6 +14,7 @@ from copt.demos.draining import Pile, drain
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.repairs import repair
 from copt.errors import InputError
+from copt.spaces import Part
 
 lengths = st.lists(st.integers(1, 6), min_size=1, max_size=6)
 
@@ -138,5 +139,14 @@ def test_one_list_of_episodes_may_serve_several_columns(read_pickled):
 
 
 def test_a_newer_stored_format_is_refused(read_arrays):
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
-        read_arrays(copt_demos='{"version": 2}')
+    with pytest.raises(InputError, match=r"version 3.*Upgrade"):
+        read_arrays(copt_demos='{"version": 3}')
+
+
+def test_names_doubts_and_the_check_are_stored():
+    parts, file = (Part(path=("arm", 0), shape=(), dtype="float64"),), io.BytesIO()
+    replace(numbered([2, 1]), parts=parts, doubts=["odd"]).marked_checked("Arm-v0").save(file)
+    loaded = Demos.load(file)
+    assert (loaded.parts, loaded.doubts, loaded.checked) == (parts, ("odd",), "Arm-v0")
+    first, _ = loaded.split(1)
+    assert (first.parts, first.doubts, first.checked) == (parts, ("odd",), None)
