@@ -5,7 +5,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from copt_service.reports.across import MAX_RIVALS, Comparison
-from copt_service.reports.figures.layout import EXPERT, depth, inches, panels, wrap
+from copt_service.reports.figures.layout import EXPERT, extent, panels, wrap
 from copt_service.reports.figures.style import Styles
 from copt_service.reports.statistics import profile
 
@@ -49,14 +49,13 @@ def improvements(comparison: Comparison) -> Figure | None:
         matrix[place[a], place[b]], matrix[place[b], place[a]] = estimate.value, 1 - estimate.value
     names = [wrap(variant.label) for variant in place]
     columns = names
-    if inches(names) > 1.7 or depth(names) > 0.2:
+    if max(len(variant.label) for variant in place) > 23:
         columns = [f"#{index + 1}" for index in place.values()]
         names = [wrap(f"{number} {variant.label}") for number, variant in zip(columns, place, strict=True)]
-    left, below = inches(names) + 0.25, 0.72 * inches(columns) + 0.3
-    width, height = max(0.42 * len(names), 1.6), max((0.16 + depth(names)) * len(names), 0.9)
-    figure = Figure((left + width + 0.2, below + height + 0.15))
-    total_width, total_height = figure.get_size_inches()
-    ax = figure.add_axes((left / total_width, below / total_height, width / total_width, height / total_height))
+    label_width, label_height = extent(names)
+    size = 0.9 + label_width + 0.42 * len(names), 0.6 + 0.7 * extent(columns)[0] + (0.16 + label_height) * len(names)
+    figure = Figure(size, layout="constrained")
+    ax = figure.add_subplot()
     shades = LinearSegmentedColormap.from_list("", ["#EE9955", "#F7F7F7", "#66AADD"])
     edges = np.arange(len(names) + 1) - 0.5
     ax.grid(False)

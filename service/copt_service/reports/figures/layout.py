@@ -1,4 +1,4 @@
-"""Grids of panels with a legend below. Margins are computed, as Matplotlib's own layout would double the time."""
+"""Grids of panels with a legend below."""
 
 import math
 import textwrap
@@ -16,7 +16,6 @@ from matplotlib.ticker import Formatter, MaxNLocator
 from copt_service.reports.formats import printable
 
 DPI = 160
-LETTER = 0.072  # inches that a letter of a label takes, with some to spare
 Legend = Sequence[tuple[str, dict[str, Any]]]
 
 EXPERT: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 2)), "linewidth": 1.1}
@@ -25,6 +24,8 @@ UNFINISHED_KEY = "did not finish", UNFINISHED | {"color": "#555555"}
 
 _THEME = {
     "text.parse_math": False,  # names stay text, whatever dollar signs they hold
+    "figure.constrained_layout.h_pad": 0.08,
+    "figure.constrained_layout.w_pad": 0.08,
     "font.size": 8.5,
     "axes.titlesize": 9,
     "axes.titley": 1.0,
@@ -51,17 +52,14 @@ def theme() -> Iterator[None]:
 
 
 def wrap(text: str, width: int = 34) -> str:
+    """A label of at most four lines of `width` letters."""
     return "\n".join(textwrap.wrap(printable(text), width, max_lines=4, placeholder="…"))
 
 
-def inches(labels: Sequence[str]) -> float:
-    """The width of the widest of these wrapped labels."""
-    return LETTER * max((len(line) for label in labels for line in label.split("\n")), default=0)
-
-
-def depth(labels: Sequence[str]) -> float:
-    """The height of the tallest, in inches."""
-    return 0.142 * max((len(label.splitlines()) for label in labels), default=0)
+def extent(labels: Sequence[str]) -> tuple[float, float]:
+    """Roughly the width and height, in inches, of the largest of these wrapped labels."""
+    lines = [label.split("\n") for label in labels] or [[""]]
+    return 0.075 * max(len(line) for label in lines for line in label), 0.145 * max(map(len, lines))
 
 
 class ShortNumbers(Formatter):
@@ -80,33 +78,18 @@ def panels(
     count = len(titles)
     columns = count if count <= 3 else 3 if count in (5, 6, 9) else 4
     lines = math.ceil(count / columns)
-    width, height = {1: (4.6, 2.7), 2: (3.7, 2.5)}.get(columns, (2.35, 1.8))
-    left, gap = 0.72, 0.62
-    names = [wrap(row) for row in rows]
+    width, height = {1: (5.5, 3.3), 2: (4.3, 3.2)}.get(columns, (3.0, 2.5))
+    names, keys = [wrap(row) for row in rows], [wrap(label) for label, _ in legend]
     if names:
-        height = 0.15 + len(names) * (0.07 + depth(names))
-        left, gap = inches(names) + 0.2, 0.3
-        width = max(3.2, 5.3 - left) if count == 1 else width
-    titles = [wrap(title, int(width / LETTER)) for title in titles]
-    above = 0.16 + depth(titles)
-    total_width = left + columns * width + (columns - 1) * gap + 0.25
-
-    keys = [wrap(label) for label, _ in legend]
-    key_columns = max(1, min(len(keys), int((total_width - 0.2) / (inches(keys) + 0.55))))
-    key_lines = math.ceil(len(keys) / key_columns)
-    key_columns = math.ceil(len(keys) / max(key_lines, 1))
-    below = 0.22 + sum(sorted((0.05 + depth([key]) for key in keys), reverse=True)[:key_lines]) + 0.12 * bool(keys)
-    total_height = lines * (above + height + 0.3) + below
-
-    figure = Figure((total_width, total_height), dpi=DPI)
-    axes = []
+        height = 1 + len(names) * (0.07 + extent(names)[1])
+    total_width = columns * width + extent(names)[0]
+    key_lines = math.ceil(len(keys) / max(1, total_width // (extent(keys)[0] + 0.6)))
+    total_height = lines * height + key_lines * (0.05 + extent(keys)[1])
+    figure = Figure((total_width, total_height), dpi=DPI, layout="constrained")
+    grid, axes = figure.add_gridspec(lines, columns), []
     for index, title in enumerate(titles):
-        line, column = divmod(index, columns)
-        corner = left + column * (width + gap), below + 0.3 + (lines - 1 - line) * (above + height + 0.3)
-        ax = figure.add_axes(
-            (corner[0] / total_width, corner[1] / total_height, width / total_width, height / total_height)
-        )
-        ax.set_title(title)
+        column = index % columns
+        ax = figure.add_subplot(grid[index], title=wrap(title, int(11 * width)))
         for axis in (ax.xaxis, ax.yaxis):
             axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
             axis.set_major_formatter(ShortNumbers())
@@ -119,13 +102,11 @@ def panels(
             ax.set_ylabel(y)
         if index + columns >= count:
             ax.set_xlabel(x)
-        # A fixed place spares measuring every tick label at every draw.
-        ax.xaxis.set_label_coords(0.5, -0.24 / height)
-        ax.yaxis.set_label_coords(-0.52 / width, 0.5)
         axes.append(ax)
     if keys:
         handles = [Line2D([], [], **look) for _, look in legend]
-        figure.legend(handles, keys, loc="lower center", ncols=key_columns, frameon=False, handlelength=3)
+        key_columns = math.ceil(len(keys) / key_lines)
+        figure.legend(handles, keys, loc="outside lower center", ncols=key_columns, frameon=False, handlelength=3)
     return figure, axes
 
 
