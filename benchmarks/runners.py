@@ -4,11 +4,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from benchmarks.workload import rate
 from copt.rllib import ImitationConfig
 from copt.rllib.embedded import local_ray
 from copt.rllib.runner import RemoteRunners
 from copt.training.collector import Collector
-from copt_service.bench.workload import WALKER, random_demos, rate
+from copt_service.bench import WALKER, random_demos
 
 ENVS_PER_RUNNER = 4
 STEPS_PER_ENV = 250

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from copt_service.bench.demo_files import EVEN_ONLY, WRITERS, random_episodes
+from benchmarks.demo_files import EVEN_ONLY, WRITERS, random_episodes
 
 _CHILD = """
 import re, sys, time

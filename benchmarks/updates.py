@@ -4,6 +4,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from benchmarks.products import ProductCounter, peak_gflops
+from benchmarks.workload import DEVICE, plan_for, rate
 from copt.core.programs import can_compile
 from copt.core.schedule import Schedule
 from copt.envs import make_env
@@ -12,8 +14,7 @@ from copt.rollout.sampler import Setup
 from copt.training.collector import Collector
 from copt.training.plan import Plan, rows_of
 from copt.training.workers import Worker
-from copt_service.bench.products import ProductCounter, peak_gflops
-from copt_service.bench.workload import DEVICE, WALKER, plan_for, random_demos, rate
+from copt_service.bench import WALKER, random_demos
 
 ROUND = 100
 """Updates in one call, as in training. Threads and a GPU overlap work only within a call."""

@@ -3,7 +3,7 @@
 from statistics import median
 from typing import Any
 
-from copt_service.bench.sweep import watch_quickstart
+from benchmarks.sweep import watch_quickstart
 
 
 def measure(quick: bool) -> dict[str, Any]:

@@ -4,14 +4,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.sweep import watch_quickstart
+from benchmarks.workload import DEVICE
 from copt.local import train
-from copt_service.bench.sweep import watch_quickstart
-from copt_service.bench.workload import DEVICE
-
-
-def steady_rate(steps: list[int], seconds: list[float]) -> float:
-    """Steps a second from the second evaluation to the last, which leaves out pretraining and warming up."""
-    return (steps[-1] - steps[1]) / (seconds[-1] - seconds[1])
+from copt_service.bench import steady_rate
 
 
 def measure(quick: bool) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from copt_service.bench.service import steady_rate
-from copt_service.bench.sweep import watch_quickstart
-from copt_service.bench.workload import DEVICE, WALKER, random_demos
+from benchmarks.sweep import watch_quickstart
+from benchmarks.workload import DEVICE
+from copt_service.bench import WALKER, random_demos, steady_rate
 
 GPU_CASES = (("copt-ail", 1, 18_000), ("copt-ail", 64, 4500), ("copt-ail-paper", 1, 8000))
 CPU_CASES = (("copt-ail", 1, 900), ("copt-ail", 4, 900))

@@ -1,42 +1,17 @@
-"""What the training benchmarks train on. Speed depends on sizes, not on skill, so the demonstrations are random."""
+"""What the training benchmarks train on, and how they time it."""
 
-import os
-import platform
 from collections.abc import Callable
-from functools import cache
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
-from copt.demos.dataset import Demos
-from copt.demos.record import record_demos
-from copt.envs import EnvSpec, make_env
+from copt.envs import EnvSpec
 from copt.methods import build_method
 from copt.training.plan import Plan, Run
+from copt_service.bench import WALKER, random_demos
 
-WALKER = "dm_control/walker-run"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def machine() -> dict[str, Any]:
-    return {
-        "cores": os.cpu_count(),
-        "instructions": torch.backends.cpu.get_cpu_capability(),
-        "threads": torch.get_num_threads(),
-        "gpu": torch.cuda.get_device_name() if DEVICE.type == "cuda" else None,
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-    }
-
-
-@cache
-def random_demos(env: str) -> Demos:
-    with make_env(env) as simulator:
-        space = simulator.action_space
-    space.seed(0)
-    return record_demos(lambda obs: np.stack([space.sample() for _ in obs]), EnvSpec(env), 2, 0)
 
 
 def plan_for(name: str, env: str = WALKER, *, compile: bool = False, **hyperparameters: Any) -> Plan:

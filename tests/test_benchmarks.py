@@ -1,13 +1,18 @@
-"""The benchmark's files hold what they should, at a size where the readers work in bulk."""
+"""`copt bench` works, the benchmarks import, and their files hold what they should."""
 
+import json
+import os
 import pickle
+from importlib import import_module
 
 import numpy as np
 import pytest
 
+from benchmarks import demo_files
+from benchmarks.__main__ import names
+from benchmarks.demo_files import EVEN_ONLY, WRITERS, random_episodes
 from copt.demos.readers import read_demos
-from copt_service.bench import demo_files
-from copt_service.bench.demo_files import EVEN_ONLY, WRITERS, random_episodes
+from copt_service.cli import main
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -28,3 +33,22 @@ def test_python_loads_a_spliced_pickle_as_we_do(tmp_path, monkeypatch, name):
     demos = read_demos(spliced)
     np.testing.assert_array_equal(demos.episodes.obs, np.tile(data.obs[:202], (20, 1)))
     assert demos.digest() == read_demos(whole).digest()
+
+
+def test_copt_bench_times_training(capsys):
+    assert main(["bench", "sqil", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["machine"]["cores"] == os.cpu_count()
+    rates = figures["training"]["sqil"]
+    assert rates["steps_per_s"] * 60 * rates["minutes_for_50000_steps"] == pytest.approx(50_000)
+
+
+@pytest.mark.parametrize(("name", "message"), [("bc", "takes no steps"), ("demos", "python -m benchmarks")])
+def test_copt_bench_refuses_what_it_cannot_time(capsys, name, message):
+    assert main(["bench", name]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", names())
+def test_each_benchmark_imports(name):
+    assert callable(import_module(f"benchmarks.{name}").measure)
