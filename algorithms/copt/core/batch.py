@@ -11,9 +11,7 @@ ABSORBED = 10.0
 """The absorbing state's flag. It lies far from every real state, so that no gradient penalty blurs the two."""
 
 
-class Rows(NamedTuple):
-    """N transitions in time order and in the environment's units."""
-
+class _Columns(NamedTuple):
     obs: np.ndarray
     action: np.ndarray
     next_obs: np.ndarray
@@ -21,9 +19,19 @@ class Rows(NamedTuple):
     """Zero unless the method learns from the true reward."""
     terminated: np.ndarray
     last: np.ndarray
-    """True where the next row does not follow on from this one."""
+    """True where the episode ended, for whatever reason."""
     run: np.ndarray
     """Which run of the stack the row belongs to."""
+    env: np.ndarray = np.zeros(0, np.int64)
+    """Which of the run's environments made the row, counting from 0. If left out, all rows are of one."""
+
+
+class Rows(_Columns):
+    """N transitions in the environment's units. Those of one environment are in time order."""
+
+    def __new__(cls, *columns: np.ndarray, **named: np.ndarray) -> "Rows":
+        rows = super().__new__(cls, *columns, **named)
+        return rows if len(rows.env) else rows._replace(env=np.zeros(len(rows.obs), np.int64))
 
     @staticmethod
     def join(parts: "Sequence[Rows]") -> "Rows":
