@@ -1,18 +1,20 @@
 """Checks demonstrations against an environment, and fits them to it for training."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from copt.demos import experts
 from copt.demos.dataset import TERMINATED, Demos
 from copt.demos.diagnose import Diagnosis, alphabetical_order, denormalize
 from copt.demos.endings import judge_by_length, judge_by_replay, with_endings
+from copt.demos.marks import is_checked, mark_checked
+from copt.demos.matching import Match, Mismatch, match_parts, packed
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.readers import read_demos
 from copt.demos.replay import Replay
@@ -47,19 +49,22 @@ class Report:
 
 
 def prepare_demos(
-    source: str | Path | None, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTIONS, count: int | None = None
+    source: str | Path | Sequence[str | Path] | None, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTIONS, count: int | None = None,
 ) -> tuple[Demos, list[str]]:
     """All episodes of `source` (None: the bundled expert's), at least `count`, ready to train on; and notices."""
     if source is None:
         return experts.bundled_demos(spec, count), []
-    demos, notices = fit_demos(read_demos(source, options), spec, options)
+    # A file may be older than the environment's code, so it is checked whatever it has passed before.
+    demos, notices = fit_demos(read_demos(source, options).marked_checked(None), spec, options)
     if count is not None:
         demos.split(count)  # refuses a count that is too large
     return demos, notices
 
 
 def fit_demos(demos: Demos, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTIONS) -> tuple[Demos, list[str]]:
-    """Like `check_demos`, but any problem raises `InputError`."""
+    """Like `check_demos`, but any problem raises `InputError`. What it returns passes again unchanged."""
+    if options == DEFAULT_OPTIONS and is_checked(demos, spec):
+        return demos, []
     report = check_demos(demos, spec, options)
     if not report.ok:
         listed = "".join(f"\n  {problem.kind}: {problem.message}" for problem in report.problems)
@@ -82,7 +87,10 @@ def check_demos(demos: Demos, spec: EnvSpec | str, options: ReadOptions = DEFAUL
     if options.action_units not in (None, "env", "normalized"):
         raise unknown("action_units", str(options.action_units), ("env", "normalized"))
     with closing(make_env(spec)) as env, quietly():
-        return _Check(demos, env, options).report
+        report = _Check(demos, env, options).report
+    if report.ok:
+        report.demos = mark_checked(report.demos, env.env_spec)
+    return report
 
 
 def _option(name: str, value: object) -> str:
@@ -116,19 +124,21 @@ class _Check:
         self.report.demos = replace(self.report.demos, episodes=replace(self.report.demos.episodes, **arrays))
 
     def _shapes(self) -> None:
-        demos, spaces, own_space = self.report.demos, self.env.spaces, self.env.env.observation_space
-        if isinstance(own_space, Discrete) and demos.obs_dim == 1:
-            one_hot = demos.episodes.obs == int(own_space.start) + np.arange(spaces.obs_dim)
-            if one_hot.any(1).all():
-                self._change(obs=one_hot)
-        if self.report.demos.obs_dim != spaces.obs_dim:
-            parts = ", ".join(f"{key} {width}" for key, width in self.env.obs_widths.items())
+        demos, spaces = self.report.demos, self.env.spaces
+        try:
+            match = self._match()
+            self._change(obs=packed(demos.episodes.obs, match.columns, spaces.parts))
+        except Mismatch as mismatch:
+            several = len(spaces.parts) > 1
             self._problem(
                 "shape",
-                f"Observations have {demos.obs_dim} columns, but {self.spec.id} has {spaces.obs_dim}"
-                f"{f' ({parts})' if parts else ''}. Check that this is the right environment, or choose the file's "
-                f"columns with {_option('obs', 'NAMES')}{' or the parts with `env.obs_keys`' if parts else ''}.",
+                f"{mismatch} Check that {self.spec.id} is the right environment, or list the file's columns in its "
+                f"order with {_option('obs', 'NAMES')}{', or choose its parts with `env.obs_keys`' * several}.",
             )
+        else:
+            self.report.demos = replace(self.report.demos, parts=spaces.parts)
+            if match.unused:
+                self._notice(f"These parts of the file are not observed, and were left out: {', '.join(match.unused)}.")
         if demos.action_dim != (width := 1 if spaces.discrete else spaces.action_dim):
             self._problem(
                 "shape",
@@ -141,6 +151,19 @@ class _Check:
                 "No step has a next observation. Say where it is with "
                 f"{_option('next_obs', 'NAMES')}, or how rows form episodes with {_option('episode', 'NAME')}.",
             )
+
+    def _match(self) -> Match:
+        """Without names, a file may hold either the parts that `obs_keys` chooses or the whole observation."""
+        demos, wanted = self.report.demos, self.env.spaces.parts
+        match = partial(match_parts, demos.parts, demos.obs_dim, ordered=self.options.obs is not None)
+        try:
+            return match(wanted)
+        except Mismatch:
+            if self.spec.obs_keys:
+                with suppress(InputError, Mismatch), closing(make_env(replace(self.spec, obs_keys=None))) as whole:
+                    columns = dict(zip(whole.spaces.parts, match(whole.spaces.parts).columns, strict=True))
+                    return Match([columns[part] for part in wanted], by_name=False)
+            raise
 
     def _finite(self) -> None:
         episodes = self.report.demos.episodes

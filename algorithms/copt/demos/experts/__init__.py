@@ -11,6 +11,8 @@ import numpy as np
 
 from copt.cache import cache_dir
 from copt.demos.dataset import VERSION, Demos
+from copt.demos.marks import mark_checked
+from copt.demos.matching import match_parts, packed
 from copt.demos.record import record_demos
 from copt.envs import EnvSpec, make_env
 from copt.envs.spec import CONTROL_PREFIX
@@ -60,11 +62,11 @@ def bundled_demos(spec: EnvSpec, count: int | None = None) -> Demos:
 def _record(spec: EnvSpec, count: int) -> Demos:
     """The expert sees the whole observation, even where the learner is to see only `obs_keys`."""
     whole = replace(spec, obs_keys=None)
-    with closing(make_env(spec)) as env, closing(make_env(whole)) as whole_env:
-        keys = np.repeat(list(whole_env.obs_widths), list(whole_env.obs_widths.values()))
-        columns = np.concatenate([np.flatnonzero(keys == key) for key in env.obs_widths])
     demos = record_demos(load_expert(spec.task), whole, count, SEED)
-    return replace(demos, episodes=replace(demos.episodes, obs=demos.episodes.obs.take(columns, axis=1)))
+    with closing(make_env(spec)) as env:
+        parts = env.spaces.parts
+    obs = packed(demos.episodes.obs, match_parts(demos.parts, demos.obs_dim, parts).columns, parts)
+    return mark_checked(replace(demos, episodes=replace(demos.episodes, obs=obs), parts=parts), spec)
 
 
 def _weights(task: str) -> bytes:
