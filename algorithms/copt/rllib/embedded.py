@@ -7,9 +7,11 @@ import atexit
 import logging
 import os
 import secrets
-from collections.abc import Iterator
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from unittest.mock import patch
+from pathlib import Path
 
 import psutil
 
@@ -20,23 +22,29 @@ NO_REPORTS = {
 }
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: on any system, the node's address is 127.0.0.1
-    "GLOO_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": next(
+        (name for name, own in psutil.net_if_addrs().items() if any(each.address == "127.0.0.1" for each in own)), ""
+    ),
 }
 # Without this, Ray's two agents outlive a node that was killed.
 AGENTS_FOLLOW_NODE = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _LEAN = {
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-    "worker_niceness": 0,  # by default 15, at which any other program starves the training
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_worker_niceness": "0",  # by default 15, at which any other program starves the training
+    "AUTOSCALER_METRIC_PORT": "0",  # the fixed ports would be taken from a Ray that the user starts later
+    "DASHBOARD_METRIC_PORT": "0",
 }
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
+# A socket's path may have 103 bytes on macOS and 107 on Linux. Ray takes up to 64 of them, and our folder's name 14.
+_LONGEST_TMPDIR = 25
 
 
 @contextmanager
 def local_ray(num_cpus: int | None = None) -> Iterator[None]:
-    """Run a private Ray for the length of the block, and leave no process behind. Enter it on the main thread.
+    """Run a private Ray for the length of the block, and leave no process or file behind. Enter it on the main thread.
 
     A Ray that this process has already started or joined is used as it is, and left running.
     """
@@ -45,34 +53,55 @@ def local_ray(num_cpus: int | None = None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    own_token = "RAY_AUTH_TOKEN" not in os.environ
-    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
-    before = set(psutil.Process().children())
-    daemons: set[psutil.Process] = set()
-    try:
-        _start(num_cpus)
-        daemons = set(psutil.Process().children()) - before
-        yield
-    finally:
-        # Ray does not wait for its workers and agents, which would outlive us by seconds.
-        descendants = [process for daemon in daemons if daemon.is_running() for process in daemon.children(True)]
-        ray.shutdown()
-        kill(descendants)
-        if own_token:  # or it would later be offered to real clusters
-            os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ.update(NO_REPORTS)
+    # For the block only, or the token would later be offered to real clusters.
+    login = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
+    with ray_folder() as folder, _environment(login):
+        before = set(psutil.Process().children())
+        daemons: set[psutil.Process] = set()
+        try:
+            _start(num_cpus, folder)
+            daemons = set(psutil.Process().children()) - before
+            yield
+        finally:
+            # Ray does not wait for its workers and agents, which would outlive us by seconds.
+            descendants = [process for daemon in daemons if daemon.is_running() for process in daemon.children(True)]
+            ray.shutdown()
+            kill(descendants)
 
 
 def ensure_ray() -> None:
     """Start a private Ray that lasts until the interpreter exits, unless one is running."""
-    import ray
-    from ray.tune.trainable import trainable
+    stack = ExitStack()
+    stack.enter_context(local_ray())
+    atexit.register(stack.close)
 
-    if not ray.is_initialized():
-        stack = ExitStack()
-        stack.enter_context(local_ray())
-        atexit.register(stack.close)
-    # Outside Tune, every Algorithm makes itself an empty folder here, by default in ~/ray_results.
-    trainable.DEFAULT_STORAGE_PATH = ray._private.worker.global_worker.node.get_session_dir_path()
+
+@contextmanager
+def ray_folder() -> Iterator[Path]:
+    """A temporary folder that only this user can read, with a path short enough for Ray's sockets."""
+    base = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    with ExitStack() as stack:
+
+        def within(parent: str) -> Path:
+            made = tempfile.TemporaryDirectory(prefix="copt-", dir=parent, ignore_cleanup_errors=True)
+            return Path(stack.enter_context(made)).absolute()
+
+        folder = within(base)
+        if len(os.fsencode(folder.parent)) > _LONGEST_TMPDIR:  # the files still go where the user asked
+            (link := within("/tmp") / "ray").symlink_to(folder)
+            folder = link
+        yield folder
+
+
+def offline_home(folder: Path) -> dict[str, str]:
+    """Make a home for Ray's daemons in `folder`, and return the variables that point them to it.
+
+    The head queries cloud metadata addresses, even without a dashboard, unless it finds this file in its home.
+    """
+    (home := folder / "home").mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
 
 
 def kill(processes: list[psutil.Process]) -> None:
@@ -82,25 +111,36 @@ def kill(processes: list[psutil.Process]) -> None:
             process.kill()
 
 
-def _start(num_cpus: int | None) -> None:
-    os.environ.update(NO_REPORTS | LOOPBACK | AGENTS_FOLLOW_NODE)
-    import ray
-    from ray._private.node import Node
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
-    # The API server is what queries metadata addresses, even with `include_dashboard=False`. It, the autoscaler, the
-    # log relay and the agent's metrics cost seconds and memory, serve nothing here, and have no switch in `ray.init`.
-    with (
-        patch.object(Node, "start_api_server"),
-        patch.object(Node, "start_monitor"),
-        patch.object(Node, "start_log_monitor"),
-        patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError("not wanted")),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read when Ray was first imported
-    ):
-        ray.init(
-            address="local",
-            num_cpus=num_cpus,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _system_config=dict(_LEAN),
-        )
+
+def _start(num_cpus: int | None, folder: Path) -> None:
+    import ray
+    from ray._private import ray_constants
+
+    for_workers = {"env_vars": {"HOME": str(Path.home())}}
+    # Ray read LOOPBACK's first variable into this constant when it was imported, which may be before any code of ours
+    # ran, and `ray.init` has no option for it: given 127.0.0.1, it takes the machine's address instead.
+    imported_with, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _environment(LOOPBACK | AGENTS_FOLLOW_NODE | _LEAN | offline_home(folder)):
+            ray.init(
+                address="local",
+                num_cpus=num_cpus,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env=for_workers,
+                _temp_dir=str(folder),
+            )
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = imported_with
