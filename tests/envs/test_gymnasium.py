@@ -11,7 +11,7 @@ from copt.envs import EnvSpec, episode_limit, make_env, obs_keys_of, spaces_of
 from copt.envs.states import can_set_state, get_state, set_state
 from copt.errors import InputError
 from copt.rollout.play import episode_seed, play
-from copt.spaces import Spaces
+from copt.spaces import Part, Spaces
 
 VECTOR = spaces.Box(-1, 1, (2,))
 
@@ -83,16 +83,16 @@ def test_actions_arrive_in_the_environment_s_shape_and_bounds():
     env.reset()
     env.step(np.float32(spaces_of(env).high))
     assert spaces_of(env).action_dim == 4 and own.contains(env.unwrapped.action)
-    assert spaces_of(make_env("CartPole-v1")) == Spaces(obs_dim=4, choices=2)
+    assert spaces_of(make_env("CartPole-v1")) == Spaces(obs_dim=4, parts=(Part(shape=(4,)),), choices=2)
 
 
 @pytest.mark.parametrize(
     "kwargs",
     [
-        {"action_space": spaces.MultiDiscrete([2, 3])},
+        {"action_space": spaces.MultiDiscrete([2, 3], start=[1, 1])},
         {"action_space": spaces.Discrete(3, start=-1)},
         {"action_space": spaces.Dict(a=VECTOR)},
-        {"action_space": spaces.Box(-np.inf, np.inf, (1,))},
+        {"action_space": spaces.Box(1, 1, (1,))},
         {"action_space": spaces.Box(0, 5, (1,), np.int64)},
         {"observation_space": spaces.Text(5)},
         {"observation_space": spaces.Tuple([VECTOR, spaces.Sequence(VECTOR)])},

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from copt.envs.spec import EnvSpec
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from copt.envs.flat import FlatEnv
     from copt.spaces import Spaces
 
-__all__ = ["EnvSpec", "episode_limit", "make_env", "obs_keys_of", "spaces_of"]
+__all__ = ["EnvSpec", "bounded", "differences", "episode_limit", "fingerprint", "make_env", "obs_keys_of", "spaces_of"]
 
 
 def make_env(spec: EnvSpec | str, *, rewards: bool = True, render: bool = False) -> FlatEnv:
@@ -26,7 +28,29 @@ def make_env(spec: EnvSpec | str, *, rewards: bool = True, render: bool = False)
     return FlatEnv(*build(spec, rewards=rewards, render=render), spec, rewards=rewards)
 
 
+def bounded(spec: EnvSpec, actions: np.ndarray) -> EnvSpec:
+    """`spec`, with any action bounds that its environment lacks taken from the demonstrated `actions`."""
+    with make_env(spec) as env:
+        env.bound(actions)
+        return env.env_spec
+
+
+def fingerprint(spec: EnvSpec) -> dict[str, Any]:
+    """JSON values that record how the environment behaves, from a few short episodes with fixed seeds and actions."""
+    from copt.envs.fingerprints import measure
+
+    return measure(spec)
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """A phrase for each way in which two fingerprints differ by more than the environment's own randomness."""
+    from copt.envs.fingerprints import compare
+
+    return compare(old, new)
+
+
 def spaces_of(env: FlatEnv) -> Spaces:
+    """The observations and actions, as a learner needs to know them."""
     return env.spaces
 
 

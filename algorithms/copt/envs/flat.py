@@ -1,82 +1,178 @@
-"""The one wrapper around every environment: flat spaces, action repeat and the episode clock."""
+"""The one wrapper around every environment: packed observations, flat actions, action repeat and the episode clock."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from itertools import count
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, flatdim, flatten
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple, flatdim
 
+from copt.envs.failures import EnvironmentExit
 from copt.envs.spec import CONTROL_PREFIX, EnvSpec
 from copt.errors import InputError, unknown
 from copt.spaces import Part, Spaces
 
 DEFAULT_LIMIT = 1000
 MAX_OBS_DIM = 10_000
+SUCCESS_KEYS = ("success", "is_success")
+BOUND_MARGIN = 0.1
+"""Bounds taken from demonstrations reach beyond their actions by this share of the range, on each side."""
+
+_resets = count()
+_latest_reset: dict[int, int] = {}
+"""For each simulator, by `id`, the number of its latest reset through any `FlatEnv`."""
 
 
 class FlatEnv(gymnasium.Wrapper):
     """Observations are float32 vectors. Actions are vectors in the environment's units, or integers from 0."""
 
+    raw_obs: Any = None
+    """The latest observation, as the environment returned it."""
+    success: bool | None = None
+    """Whether the latest step, or any of its repeats, reported success. None if it reported nothing."""
+
     def __init__(self, env: gymnasium.Env, own_limit: int | None, spec: EnvSpec, *, rewards: bool = True) -> None:
         super().__init__(env)
-        self.env_spec = spec
         self.limit = spec.max_episode_steps or math.ceil((own_limit or DEFAULT_LIMIT) / spec.action_repeat)
         self.elapsed = 0
+        self.success_keys = (spec.success,) if spec.success else SUCCESS_KEYS
         self._rewards = rewards
         self._repeats = range(spec.action_repeat)
+        self._simulator_id, self._own_reset = id(env.unwrapped), -1
 
         space = env.observation_space
-        parts = _chosen_parts(space, spec)
-        for part in parts.values() or [space]:
+        chosen = _chosen_parts(space, spec)
+        for part in chosen.values() or [space]:
             _require_vector(part, spec.id)
-        self.obs_widths = {key: flatdim(part) for key, part in parts.items()}
-        obs_dim = sum(self.obs_widths.values()) or flatdim(space)
-        self.observation_space = Box(-np.inf, np.inf, (obs_dim,), np.float32)
-        self.flatten = _parts_flattener(parts) if parts else _flattener(space)
+        self.obs_widths = {key: flatdim(part) for key, part in chosen.items()}
+        self._parts = tuple(x for key, part in chosen.items() for x in _leaves(part, (key,))) or tuple(_leaves(space))
+        self.observation_space = Box(-np.inf, np.inf, (sum(part.width for part in self._parts),), np.float32)
+        self._own_actions: Any = env.action_space
+        self._describe(spec)
 
-        self.action_space, self._to_action = _flat_actions(env.action_space, spec.id)
+    def _describe(self, spec: EnvSpec) -> None:
+        self.env_spec = spec
+        self.action_space, actions = _flat_actions(self._own_actions, spec)
         terminates = not spec.id.startswith(CONTROL_PREFIX) or spec.task.startswith("lqr")
-        named = tuple(leaf for key, part in parts.items() for leaf in _leaves(part, (key,))) or tuple(_leaves(space))
-        if isinstance(self.action_space, Box):
-            low, high = tuple(self.action_space.low.tolist()), tuple(self.action_space.high.tolist())
-            self.spaces = Spaces(obs_dim=obs_dim, parts=named, low=low, high=high, terminates=terminates)
-        else:
-            self.spaces = Spaces(
-                obs_dim=obs_dim, parts=named, choices=flatdim(self.action_space), terminates=terminates
-            )
+        self.spaces = Spaces(
+            obs_dim=flatdim(self.observation_space), parts=self._parts, terminates=terminates, **actions
+        )
+
+    @property
+    def unbounded(self) -> bool:
+        """Whether some action still lacks a finite bound."""
+        return not np.isfinite((*self.spaces.low, *self.spaces.high)).all()
+
+    def bound(self, actions: np.ndarray) -> None:
+        """Take the bounds that the environment lacks from demonstrated actions [N, m], and note them in `env_spec`.
+
+        Actions of another width change nothing; checking the demonstrations reports them.
+        """
+        shown = np.reshape(actions, (len(actions), -1)).astype(np.float64)
+        shown = shown[np.isfinite(shown).all(1)]
+        if not self.unbounded or shown.shape[1] != len(self.spaces.low) or not len(shown):
+            return
+        own_low, own_high = np.array(self.spaces.low), np.array(self.spaces.high)
+        shown = shown.clip(own_low, own_high)
+        margin = BOUND_MARGIN * np.where(np.ptp(shown, axis=0) > 0, np.ptp(shown, axis=0), 1 + abs(shown[0]))
+        low = np.where(np.isfinite(own_low), own_low, shown.min(0) - margin)
+        high = np.where(np.isfinite(own_high), own_high, shown.max(0) + margin)
+        self._describe(replace(self.env_spec, action_bounds=(low, high)))
 
     def require(self, spaces: Spaces, owner: str) -> None:
         """Refuse a saved network that was made for other spaces."""
-        if _described(spaces) != _described(self.spaces):
+        own = self.spaces
+        if self.unbounded and len(spaces.low) == len(own.low):
+            own = replace(own, low=spaces.low, high=spaces.high)
+        if _described(spaces) != _described(own):
             raise InputError(
-                f"The {owner} takes {_described(spaces)}, but {self.env_spec.id} has {_described(self.spaces)}. "
+                f"The {owner} takes {_described(spaces)}, but {self.env_spec.id} has {_described(own)}. "
                 "Use the environment that it was trained in."
             )
+        theirs, ours = list(spaces.columns), list(own.columns)
+        if theirs != ours and sorted(theirs) == sorted(ours):
+            raise InputError(
+                f"The {owner} takes the parts {theirs}, but {self.env_spec.id} has them in the order {ours}. "
+                "Give that order as obs_keys."
+            )
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the episode is lost, because another wrapper of the same simulator has reset it since."""
+        return _latest_reset.get(self._simulator_id) != self._own_reset
+
+    def flatten(self, obs: Any) -> np.ndarray:
+        """One observation as a new row. A part may come in any shape that has the declared number of values."""
+        values = [(part, part.find(obs)) for part in self._parts]
+        try:
+            return np.concatenate([part.pack(np.reshape(x, part.shape)) for part, x in values], dtype=np.float32)
+        except InputError:
+            raise
+        except ValueError:
+            declared = {part.name or "observation": part.shape for part in self._parts}
+            raise InputError(
+                f"{self.env_spec.id} declares the shapes {declared}, but returned {obs!r:.200}. "
+                "Make its observation_space describe what it returns."
+            ) from None
+
+    def own_action(self, action: Any) -> Any:
+        """One flat action in the form that the environment declares."""
+        space = self._own_actions
+        if isinstance(space, Discrete):
+            return int(action)
+        action = np.array(action, space.dtype).reshape(space.shape)
+        # Rounding a float64 bound to float32 can move it outwards.
+        return action.clip(space.low, space.high) if space.dtype == np.float64 else action
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
-        obs, info = self.env.reset(seed=None if seed is None else int(seed), options=options)
-        self.elapsed = 0
-        return self.flatten(obs), info
+        simulator: Any = self.unwrapped
+        if seed is not None and isinstance(simulator._np_random, np.random.Generator | None):
+            simulator._np_random = np.random.default_rng(seed)  # some draw from it, yet do not pass the seed on
+        self._own_reset = _latest_reset[self._simulator_id] = next(_resets)
+        try:
+            self.raw_obs, info = self.env.reset(seed=None if seed is None else int(seed), options=options)
+        except SystemExit as stop:
+            raise EnvironmentExit(self.env_spec.id, stop.code) from stop
+        self.elapsed, self.success = 0, None
+        return self.flatten(self.raw_obs), info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        action, total = self._to_action(action), 0.0
+        action, total, self.success = self.own_action(action), 0.0, None
         for _ in self._repeats:
-            obs, reward, terminated, truncated, info = self.env.step(action)
+            try:
+                self.raw_obs, reward, terminated, truncated, info = self.env.step(action)
+            except SystemExit as stop:
+                raise EnvironmentExit(self.env_spec.id, stop.code) from stop
             if self._rewards:
                 total += float(reward)
+            if info and (success := self.success_in(info)) is not None:
+                self.success = self.success or success
             if terminated or truncated:
                 break
         self.elapsed += 1
-        return self.flatten(obs), total, bool(terminated), bool(truncated) or self.elapsed >= self.limit, info
+        truncated = bool(truncated) or self.elapsed >= self.limit
+        return self.flatten(self.raw_obs), total, bool(terminated), truncated, info
+
+    def success_in(self, info: Mapping[str, Any]) -> bool | None:
+        """What one step's `info` says about success, or None if it says nothing."""
+        for key in self.success_keys:
+            if (value := info.get(key)) is not None:
+                if np.asarray(value).dtype.kind not in "biuf":
+                    raise InputError(
+                        f"{self.env_spec.id} gives info[{key!r}] = {value!r:.60}, which is neither true nor false. "
+                        "Name the key that reports success in env.success."
+                    )
+                return bool(np.all(np.asarray(value) > 0))
+        return None
 
 
 def _described(spaces: Spaces) -> str:
     bounds = ", ".join(f"[{low:.6g}, {high:.6g}]" for low, high in zip(spaces.low, spaces.high, strict=True))
-    return f"{spaces.obs_dim} observations and " + (f"actions in {bounds}" if bounds else f"{spaces.choices} choices")
+    choices = spaces.choices or list(spaces.branches)
+    return f"{spaces.obs_dim} observations and " + (f"actions in {bounds}" if bounds else f"{choices} choices")
 
 
 def _chosen_parts(space: Space, spec: EnvSpec) -> dict[str, Space]:
@@ -118,36 +214,35 @@ def _require_vector(space: Space, name: str) -> None:
         )
 
 
-def _flattener(space: Space) -> Callable[[Any], np.ndarray]:
-    # Always a copy, since an environment may go on to change the array that it returned.
-    if isinstance(space, Box):
-        return lambda obs: np.array(obs, np.float32).ravel()
-    return lambda obs: np.array(flatten(space, obs), np.float32)
-
-
-def _parts_flattener(parts: dict[str, Space]) -> Callable[[Any], np.ndarray]:
-    if all(isinstance(part, Box) for part in parts.values()):
-        return lambda obs: np.concatenate([obs[key] for key in parts], axis=None, dtype=np.float32)
-    return lambda obs: np.concatenate([_flattener(part)(obs[key]) for key, part in parts.items()])
-
-
-def _flat_actions(space: Space, name: str) -> tuple[Box | Discrete, Callable[[Any], Any]]:
-    """Our action space, and the function that turns one of its actions into the environment's."""
+def _flat_actions(space: Space, spec: EnvSpec) -> tuple[Space, dict[str, Any]]:
+    """Our action space, and the fields of `Spaces` that describe it."""
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        low, high = _action_bounds(space, spec)
+        return Box(low, high, dtype=np.float32), {"low": tuple(low.tolist()), "high": tuple(high.tolist())}
+    if spec.action_bounds:
+        raise InputError(f"action_bounds needs a Box of floats, but {spec.id} has {space}. Remove action_bounds.")
     if isinstance(space, Discrete) and space.start == 0:
-        return Discrete(int(space.n)), int
-    if not isinstance(space, Box) or not np.issubdtype(space.dtype, np.floating):
-        raise InputError(
-            f"{name} has the unsupported action space {space}. Actions must be a Box of floats or one Discrete "
-            "that starts at 0: convert them with a gymnasium.ActionWrapper in a package.module:factory."
-        )
-    low, high = space.low.astype(np.float32).ravel(), space.high.astype(np.float32).ravel()
-    if not (space.is_bounded() and (low < high).all()):
-        raise InputError(
-            f"{name} has the unsupported action space {space}. Every action needs finite bounds with low < high: "
-            "set them in the environment, or with a gymnasium.ActionWrapper in a package.module:factory."
-        )
-    flat = Box(low, high, dtype=np.float32)
-    if space.dtype == np.float32 and len(space.shape) == 1:
-        return flat, partial(np.array, dtype=np.float32)
-    # Rounding a float64 bound to float32 can move it outwards.
-    return flat, lambda action: np.asarray(action, space.dtype).reshape(space.shape).clip(space.low, space.high)
+        return Discrete(int(space.n)), {"choices": int(space.n)}
+    if isinstance(space, MultiBinary) or (isinstance(space, MultiDiscrete) and not space.start.any()):
+        counts = np.full(flatdim(space), 2) if isinstance(space, MultiBinary) else space.nvec.ravel()
+        return MultiDiscrete(counts), {"branches": tuple(counts.tolist())}
+    raise InputError(
+        f"{spec.id} has the unsupported action space {space}. Actions must be a Box of floats, MultiBinary, or "
+        "Discrete or MultiDiscrete counted from 0: convert them with a gymnasium.ActionWrapper in a factory."
+    )
+
+
+def _action_bounds(space: Box, spec: EnvSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The environment's bounds within the user's. The largest floats stand for "no bound" in many environments."""
+    low, high = (
+        np.where(abs(side) < 1e30, side, np.copysign(np.inf, side)).ravel() for side in (space.low, space.high)
+    )
+    if spec.action_bounds:
+        if any(np.shape(side) not in ((), low.shape) for side in spec.action_bounds):
+            raise InputError(f"{spec.id} has {len(low)} actions. Give action_bounds as two numbers, or two such lists.")
+        low, high = np.maximum(low, spec.action_bounds[0]), np.minimum(high, spec.action_bounds[1])
+    low, high = low.astype(np.float32), high.astype(np.float32)
+    if not (low < high).all():
+        given = f" within action_bounds {spec.action_bounds}" if spec.action_bounds else ""
+        raise InputError(f"{spec.id} has the unsupported action space {space}{given}. Every action needs low < high.")
+    return low, high

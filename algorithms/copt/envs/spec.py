@@ -1,10 +1,11 @@
 """The description of an environment that travels with experiments, checkpoints and policies."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from copt.errors import InputError
+from copt.redaction import masked, remember
 
 CONTROL_PREFIX = "dm_control/"
 MAX_ACTION_REPEAT = 1000
@@ -22,14 +23,25 @@ class EnvSpec:
     """Which parts of a Dict observation to use, in order. By default all, in the environment's order."""
     max_episode_steps: int | None = None
     """Counts a repeated action once. By default the environment's own limit."""
+    success: str | None = None
+    """The `info` key that reports success. By default `success` or `is_success`, if present."""
+    action_bounds: tuple[Any, Any] | None = None
+    """(low, high), each a number or one number for each action. They narrow the environment's own bounds."""
 
     def __post_init__(self) -> None:
+        remember(self.kwargs)
+        if self.action_bounds is not None:
+            object.__setattr__(self, "action_bounds", _checked_bounds(self.action_bounds))
         if self.obs_keys is not None:
             object.__setattr__(self, "obs_keys", tuple(self.obs_keys))
         if not 1 <= self.action_repeat <= MAX_ACTION_REPEAT:
             raise InputError(f"action_repeat must be from 1 to {MAX_ACTION_REPEAT}, not {self.action_repeat}.")
         if self.max_episode_steps is not None and self.max_episode_steps < 1:
             raise InputError(f"max_episode_steps must be at least 1, not {self.max_episode_steps}.")
+
+    def public(self) -> dict[str, Any]:
+        """The fields as they may be stored or shared, with `***` in place of each secret in `kwargs`."""
+        return masked(asdict(self))
 
     @property
     def task(self) -> str:
@@ -40,3 +52,13 @@ class EnvSpec:
     def imports_code(self) -> bool:
         """Whether building this environment imports a module that the id names."""
         return ":" in self.id
+
+
+def _checked_bounds(bounds: Any) -> tuple[Any, Any]:
+    try:
+        low, high = (tuple(map(float, side)) if hasattr(side, "__iter__") else float(side) for side in bounds)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"action_bounds must be [low, high], each a number or a list of numbers, not {bounds!r:.80}."
+        ) from None
+    return low, high

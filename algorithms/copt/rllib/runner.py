@@ -1,5 +1,6 @@
 """The EnvRunner: flat rollouts and evaluations on a CPU, with no state that a restart could lose."""
 
+from dataclasses import fields
 from typing import Any
 
 import gymnasium as gym
@@ -19,7 +20,7 @@ from copt.rollout.evaluation import Exam, Reference
 from copt.rollout.sampler import Order, Setup
 from copt.training.workers import Pending, Worker
 
-_SPEC_KEYS = ("kwargs", "action_repeat", "obs_keys", "max_episode_steps")
+_SPEC_KEYS = [field.name for field in fields(EnvSpec) if field.name != "id"]
 
 
 def env_spec(config: Any) -> EnvSpec:

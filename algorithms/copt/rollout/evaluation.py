@@ -38,6 +38,14 @@ class Grade(NamedTuple):
     mean_return: float
     steps: int
     metrics: dict[str, float]
+    success_rate: float | None
+
+
+def score(mean_return: float | None, expert_return: float | None) -> float | None:
+    """1 at the expert's return. It is return / expert where the expert's is positive, and always rises with return."""
+    if mean_return is None or not expert_return:
+        return None
+    return mean_return / expert_return if expert_return > 0 else 2 - mean_return / expert_return
 
 
 def spread_out(count: int) -> np.ndarray:
@@ -73,4 +81,8 @@ def evaluate(exam: Exam, reference: Reference | None) -> Grade:
             metrics["expert_reward"] = float(exam.reward(demos.obs, demos.action, demos.next_obs).mean())
             metrics["policy_reward"] = float(exam.reward(*visited).mean())
     mean_return = float(np.mean([episode.reward.sum() for episode in played]))
-    return Grade(mean_return, steps, {f"diagnostics/{name}": value for name, value in metrics.items()})
+    metrics = {f"diagnostics/{name}": value for name, value in metrics.items()}
+    metrics["eval/best_reward"] = float(np.mean([episode.reward.max() for episode in played]))
+    metrics["eval/episode_steps"] = steps / len(played)
+    reported = any(episode.success is not None for episode in played)
+    return Grade(mean_return, steps, metrics, float(np.mean([bool(e.success) for e in played])) if reported else None)

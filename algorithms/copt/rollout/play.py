@@ -23,6 +23,7 @@ class Played:
     reward: np.ndarray  # [T]
     terminated: bool
     state: np.ndarray | None  # [T + 1, n]
+    success: bool | None
 
 
 def episode_seed(seed: int, episode: int) -> int:
@@ -61,11 +62,14 @@ def _lock_step(act: Act, envs: list[Any], seeds: list[int], states: bool) -> lis
     rewards: list[list[float]] = [[] for _ in running]
     visited = [[get_state(envs[i])] if states else [] for i in running]
     terminated = [False for _ in running]
+    success: list[bool | None] = [None for _ in running]
     while running:
         action, obs = np.array(act(obs)), obs.copy()
         for i in running.copy():
             obs[i], reward, terminated[i], truncated, _ = envs[i].step(action[i])
             rewards[i].append(reward)
+            if envs[i].success is not None:
+                success[i] = success[i] or envs[i].success
             if states:
                 visited[i].append(get_state(envs[i]))
             if terminated[i] or truncated:
@@ -80,6 +84,7 @@ def _lock_step(act: Act, envs: list[Any], seeds: list[int], states: bool) -> lis
             reward=np.array(reward),
             terminated=terminated[i],
             state=np.stack(visited[i]) if states else None,
+            success=success[i],
         )
         for i, reward in enumerate(rewards)
     ]

@@ -7,7 +7,6 @@ the same when they do not, so results depend on neither timing nor placement.
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import asdict
 from functools import partial
 from math import isfinite
 from time import monotonic
@@ -154,7 +153,9 @@ class Trainer:
                 continue
             self.eval_steps += grade.steps
             metrics = {name: value for name, value in (entry["metrics"] | grade.metrics).items() if isfinite(value)}
-            self.evaluations[run].append(entry | {"mean_return": grade.mean_return, "metrics": metrics})
+            self.evaluations[run].append(
+                entry | {"mean_return": grade.mean_return, "success_rate": grade.success_rate, "metrics": metrics}
+            )
 
     def _report(self) -> dict[str, Any]:
         runs = [
@@ -183,7 +184,7 @@ class Trainer:
         return select(self._copies[name], [run])
 
     def policy(self, run: int = 0) -> Policy:
-        info = {"env": asdict(self.plan.spec), "method": self.plan.runs[run].method.name, "env_steps": self.env_steps}
+        info = {"env": self.plan.spec.public(), "method": self.plan.runs[run].method.name, "env_steps": self.env_steps}
         policy = Policy(self.plan.architecture, info)
         load_weights(policy.scaling, self.scaling)
         load_weights(policy.actor, self._network("deployed", run))

@@ -1,0 +1,90 @@
+"""Recording how an environment behaves, so that resuming can notice that it has changed."""
+
+from typing import Any
+
+import numpy as np
+
+from copt.envs import EnvSpec, make_env
+from copt.envs.flat import FlatEnv
+from copt.redaction import is_secret
+
+EPISODES, STEPS = 8, 8
+COPIES, COPIES_IF_RANDOM = 2, 5
+TOLERANCE = 1e-3
+"""Of a column's size. Rounding differs between machines."""
+NOISE_MARGIN = 4
+"""A change must exceed this many times the widest range that copies of an unchanged environment showed."""
+
+
+def probe(env: FlatEnv, seed: int, steps: int = STEPS) -> list[np.ndarray]:
+    """The first observation, the last one and the return of a short episode with arbitrary but fixed actions."""
+    first = last = env.reset(seed=seed)[0]
+    total = 0.0
+    for action in probe_actions(env, seed, steps):
+        last, reward, terminated, truncated, _ = env.step(action)
+        total += reward
+        if terminated or truncated:
+            break
+    return [np.nan_to_num(np.array(x, np.float64), posinf=0, neginf=0) for x in (first, last, [total])]
+
+
+def probe_actions(env: FlatEnv, seed: int, steps: int) -> np.ndarray:
+    """Random actions that depend only on the seed, from the middle half of the bounds."""
+    spaces, rng = env.spaces, np.random.default_rng(seed)
+    if spaces.discrete:
+        return rng.integers(spaces.choices or spaces.branches, size=(steps, *spaces.action_shape))
+    low, high = np.array(spaces.low), np.array(spaces.high)
+    low = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
+    high = np.where(np.isfinite(high), high, np.maximum(low, -1) + 2)
+    return np.float32(low + (high - low) * rng.uniform(0.25, 0.75, (steps, len(low))))
+
+
+def measure(spec: EnvSpec) -> dict[str, Any]:
+    """Probe fresh copies of the environment, one at a time, and keep the range of what they showed."""
+    outcomes: list[list[np.ndarray]] = []
+    constants: list[set[tuple[str, float]]] = []
+    repeats = True
+    while len(outcomes) < (COPIES if repeats else COPIES_IF_RANDOM):
+        with make_env(spec) as env:
+            attributes = vars(env.unwrapped).items()
+            constants.append({(k, float(v)) for k, v in attributes if isinstance(v, float) and not is_secret(k)})
+            episodes = [probe(env, seed) for seed in range(EPISODES)]
+        outcomes.append([np.stack(column) for column in zip(*episodes, strict=True)])
+        repeats = repeats and all(map(np.array_equal, outcomes[0], outcomes[-1]))
+    spaces = env.spaces
+    ranges = {
+        name: [np.min(copies, 0).tolist(), np.max(copies, 0).tolist()]
+        for name, copies in zip(("starts", "dynamics", "rewards"), zip(*outcomes, strict=True), strict=True)
+    }
+    return {
+        "version": 1,
+        "observations": [f"{part.name} {part.shape}".strip() for part in spaces.parts],
+        "actions": str(spaces.choices or spaces.branches or np.round([spaces.low, spaces.high], 6).tolist()),
+        "time limit": env.limit,
+        "ranges": ranges,
+        # Randomness can hide a changed constant from the probes.
+        "constants": {} if repeats else {k: v for k, v in sorted(set.intersection(*constants)) if np.isfinite(v)},
+    }
+
+
+def compare(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """What differs between two results of `measure`."""
+    declared = ("observations", "actions", "time limit")
+    if found := [f"its {key} changed from {old[key]} to {new[key]}" for key in declared if old[key] != new[key]]:
+        return found
+    phrases = {
+        "starts": "the same seeds start other episodes",
+        "dynamics": "the same actions lead to other observations",
+        "rewards": "the same actions earn other rewards",
+    }
+    found = [phrase for name, phrase in phrases.items() if _apart(old["ranges"][name], new["ranges"][name])][:1]
+    before, after = old["constants"], new["constants"]
+    return found + [f"its {k} changed from {v} to {after[k]}" for k, v in before.items() if after.get(k, v) != v]
+
+
+def _apart(old: list[Any], new: list[Any]) -> bool:
+    """Whether two sets of ranges [2, episodes, columns] lie further apart anywhere than noise explains."""
+    (old_low, old_high), (new_low, new_high) = both = np.array([old, new])
+    noise = np.maximum(old_high - old_low, new_high - new_low).max(0)
+    gap = np.maximum(new_low - old_high, old_low - new_high)
+    return bool((gap > NOISE_MARGIN * noise + TOLERANCE * abs(both).max((0, 1, 2)) + 1e-5).any())
