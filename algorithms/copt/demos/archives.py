@@ -2,47 +2,44 @@
 
 import io
 import zipfile
-from functools import cached_property, lru_cache
-from math import prod
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from copt.demos.lazy import LazyMapping
+from copt.demos.lazy import LazyMapping, Stored
 from copt.demos.limits import spend
 from copt.demos.pickles import unpickle
 
 
 def read_npy(stream: IO[bytes]) -> Any:
-    """An array, or the dict or list that `np.save` wrapped in one."""
+    """An array; the fields of a structured one; or the dict or list that `np.save` wrapped in one."""
     length = stream.read(2 if npy.read_magic(stream) == (1, 0) else 4)
-    shape, fortran, dtype = _header(length, stream.read(min(int.from_bytes(length, "little"), 2**16)))
+    header = io.BytesIO(length + stream.read(min(int.from_bytes(length, "little"), 2**16)))
+    shape, _, dtype = (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(header)
     if dtype.hasobject:
-        if isinstance(stream, zipfile.ZipExtFile):
-            stream = inflate(stream)
-        array = unpickle(stream)
+        array = unpickle(inflate(stream) if isinstance(stream, zipfile.ZipExtFile) else stream)
         return array if shape else array.item()
-    spend(prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1))
-    if 0 < (size := prod(shape) * dtype.itemsize) < 2**20:
-        array = np.ndarray(shape, dtype, bytearray(stream.read(size)), order="F" if fortran else "C")
-    else:
+
+    def load() -> np.ndarray:
         stream.seek(0)
-        array = npy.read_array(stream, allow_pickle=False)
+        return npy.read_array(stream, allow_pickle=False)
+
+    stored = Stored(shape, dtype, load)
+    if shape and not dtype.names:
+        return stored
+    array = np.asarray(stored)
     return {name: array[name] for name in dtype.names} if dtype.names else array
 
 
-@lru_cache(2**12)  # parsing one costs more than reading an episode
-def _header(length: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    return (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(io.BytesIO(length + text))
-
-
 class Npz(LazyMapping):
-    """The arrays of an npz file. Each is read when asked for, and not kept."""
+    """The arrays of an npz file. Each is opened when asked for."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
+        self._opened: dict[str, Any] = {}
         self._entries = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
 
     @cached_property
@@ -57,8 +54,9 @@ class Npz(LazyMapping):
             return b"'|O'" in stream.read(64)
 
     def __getitem__(self, name: str) -> Any:
-        with self._archive.open(self._entries[name]) as stream:
-            return read_npy(stream)
+        if name not in self._opened:
+            self._opened[name] = read_npy(self._archive.open(self._entries[name]))
+        return self._opened[name]
 
 
 def read_torch(archive: zipfile.ZipFile, pickle_name: str) -> Any:

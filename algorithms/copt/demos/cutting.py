@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from copt.demos.dataset import NOT_TERMINATED, TERMINATED, UNKNOWN, Episodes
-from copt.demos.draining import drain
+from copt.demos.dataset import NOT_TERMINATED, TERMINATED, UNKNOWN, Episodes, end_to_end
 from copt.errors import InputError
 
 
@@ -42,7 +41,7 @@ class Rows:
         return {name: array for name, array in arrays.items() if name not in ("lengths", "has_final")}
 
     def keep(self, rows: np.ndarray) -> None:
-        """Keep these rows, in this order. A column at a time, so that only one is ever held twice."""
+        """Keep these rows, in this order."""
         for name in list(self.columns()):
             setattr(self, name, getattr(self, name)[rows])
 
@@ -52,14 +51,12 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     names = set.intersection(*(set(part.columns()) for part in parts))
-    joined: dict[str, Any] = {}
-    for name in names:
-        joined[name] = drain([vars(part).pop(name) for part in parts])
+    joined: dict[str, Any] = {name: end_to_end([getattr(part, name) for part in parts], name) for name in names}
     return Rows(**joined, notes=[note for part in parts for note in part.notes])
 
 
 def cut(rows: Rows) -> Episodes:
-    """Cut `rows` into episodes, consuming it to save memory. No observation is paired with one across a reset."""
+    """Cut `rows` into episodes. No observation is paired with one across a reset."""
     count = len(rows.action)
     if not count:
         raise InputError("There are no steps in the demonstrations.")
@@ -165,13 +162,8 @@ def _differ(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """[N] bool: rows that differ by more than rounding. A NaN is for the check to report, not a reset."""
     if left.shape != right.shape:
         raise InputError(f"Next observations have {left.shape[1]} columns, but observations have {right.shape[1]}.")
-    differ = np.zeros(len(left), bool)
-    size = max(1, 2**16 // left.shape[1])  # in blocks, to keep the temporaries small
     with np.errstate(invalid="ignore", over="ignore"):
-        for start in range(0, len(left), size):
-            a, b = left[start : start + size], right[start : start + size]
-            differ[start : start + size] = (abs(a - b) > 1e-6 + 1e-5 * abs(b)).any(axis=1)
-    return differ
+        return (abs(left - right) > 1e-6 + 1e-5 * abs(right)).any(axis=1)
 
 
 def _endings(rows: Rows, ends: np.ndarray, steps: np.ndarray) -> np.ndarray:

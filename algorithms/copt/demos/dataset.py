@@ -14,7 +14,6 @@ from zipfile import ZipFile
 import numpy as np
 
 from copt.demos.archives import Npz
-from copt.demos.draining import drain_episodes
 from copt.demos.limits import allowance, explained
 from copt.errors import InputError
 from copt.files import replacing
@@ -93,25 +92,21 @@ class Episodes(Sequence[Episode]):
                 raise InputError(f"The episodes need {needed} rows of {name}, but there are {len(tidy[name])}.")
 
     @classmethod
-    def join(cls, parts: list["Episode | Episodes"]) -> "Episodes":
-        """Lay single episodes or whole collections end to end. Rewards and states stay only if every part has them.
-
-        Empties `parts`, so that what only the list holds is freed on the way.
-        """
+    def join(cls, parts: Sequence["Episode | Episodes"]) -> "Episodes":
+        """Lay single episodes or whole collections end to end. Rewards and states stay only if every part has them."""
         if len(parts) == 1 and isinstance(only := parts[0], Episodes):
             return only
         if not parts:
             raise InputError("There are no episodes in the demonstrations.")
-        columns = [dict(vars(part)) if isinstance(part, Episodes) else _columns(part) for part in parts]
-        parts.clear()
+        columns = [vars(part) if isinstance(part, Episodes) else _columns(part) for part in parts]
         joined: dict[str, Any] = {}
         for name in (each.name for each in fields(cls)):
             if any(column[name] is None for column in columns):
                 continue
-            arrays = [np.asarray(column.pop(name)) for column in columns]
+            arrays = [np.asarray(column[name]) for column in columns]
             if name == "action":  # one file's whole numbers may join another's fractions
                 arrays = [_matrix(array, "actions") for array in arrays]
-            joined[name] = drain_episodes(arrays, name, np.float32 if name == "obs" else None)
+            joined[name] = end_to_end(arrays, name)
         return cls(**joined)
 
     @cached_property
@@ -179,7 +174,7 @@ class Demos:
         images: Sequence[Part] = (),
         doubts: Sequence[str] = (),
     ) -> None:
-        packed = episodes if isinstance(episodes, Episodes) else Episodes.join(list(episodes))
+        packed = episodes if isinstance(episodes, Episodes) else Episodes.join(episodes)
         vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
         vars(self).update(parts=tuple(parts), images=tuple(images), doubts=tuple(doubts))
 
@@ -292,6 +287,13 @@ def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     rows = np.repeat(starts - (np.cumsum(counts) - counts), counts)
     rows += np.arange(len(rows))
     return rows
+
+
+def end_to_end(pieces: Sequence[np.ndarray], name: str) -> np.ndarray:
+    """`np.concatenate`, or an error that names the column if its rows are not of one shape."""
+    if len(shapes := {piece.shape[1:] for piece in pieces}) > 1:
+        raise InputError(f"Episodes disagree on the shape of one {name}: {sorted(shapes)[:5]}.")
+    return np.concatenate(pieces)
 
 
 def _matrix(values: Any, what: str) -> np.ndarray:

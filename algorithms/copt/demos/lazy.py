@@ -1,17 +1,13 @@
 """Containers whose entries are read or made only when asked for."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
-from operator import getitem
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from copt.demos.limits import spend
-
-POSITION = "#"
-"""Starts the names of a tuple's fields in `Records`."""
-_MEMBER_BYTES = 128
 
 
 class LazyMapping(Mapping[str, Any]):
@@ -30,28 +26,20 @@ class LazyMapping(Mapping[str, Any]):
         return len(self._entries)
 
 
-class Records(Sequence[Any]):
-    """A list of dicts or tuples of one form, kept as a structured array."""
+@dataclass
+class Stored:
+    """An array that stays in its file until its values are needed."""
 
-    def __init__(self, rows: np.ndarray) -> None:
-        self.rows = rows
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    load: Callable[[], Any]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        spend(prod(size or 1 for size in self.shape) * max(self.dtype.itemsize, 1))
+        return np.asarray(self.load(), dtype)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
-        return Records(self.rows[index]) if isinstance(index, slice) else _record(self.rows[index])
-
-    def columns(self) -> list[np.ndarray]:
-        return [self.rows[name] for name in self.rows.dtype.names or ()]
-
-
-def field_of(rows: np.ndarray, path: tuple[str, ...]) -> np.ndarray:
-    return reduce(getitem, path, rows)  # type: ignore[arg-type]
-
-
-def _record(row: Any) -> Any:
-    if not (names := row.dtype.names):
-        return row
-    spend(_MEMBER_BYTES * len(names))
-    return tuple(row) if names[0].startswith(POSITION) else {name: _record(row[name]) for name in names}
+        return np.asarray(self)[index]

@@ -46,11 +46,6 @@ def spend(size: int) -> None:
         )
 
 
-def refund(size: int) -> None:
-    """Take back what was spent on an encoding, once its contents are paid for."""
-    _allowance.get(_Allowance(0)).spent -= size
-
-
 def check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
         raise InputError(f"The data contains itself, or is nested deeper than the limit of {MAX_DEPTH} levels.")

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from copt.demos.cutting import Rows, cut
 from copt.demos.dataset import Demos, Episode
-from copt.demos.draining import Pile, drain
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.repairs import repair
 from copt.errors import InputError
@@ -110,17 +109,6 @@ def test_saving_and_splitting_keep_the_episodes(steps, final):
     assert loaded.action_repeat == 2
     assert first.digest() == numbered(steps, final).digest() != demos.digest()
     assert Demos([*first.episodes, *rest.episodes]).digest() == demos.digest()
-
-
-@given(st.lists(st.tuples(st.sampled_from([0, 1, 7, 300_000]), st.sampled_from("?lf")), min_size=1, max_size=9))
-def test_draining_is_concatenating(forms):
-    pieces = [(np.arange(2 * rows).reshape(rows, 2) + i).astype(code) for i, (rows, code) in enumerate(forms)]
-    expected, pile = np.concatenate(pieces), Pile("obs")
-    for piece in pieces:
-        pile.append(piece)
-    np.testing.assert_array_equal(pile.drain(), expected, strict=True)
-    np.testing.assert_array_equal(drain(pieces), expected, strict=True)
-    assert pieces == []
 
 
 def test_episodes_of_different_widths_are_refused(read_pickled):

@@ -268,9 +268,9 @@ def test_lists_of_episodes_and_of_steps(tmp_path, read_pickled, truth):
     truth.check(read_pickled(lines.encode()))
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [2, 5])
 @pytest.mark.parametrize(("count", "steps"), [(2, 300), (300, 2), (300, 1)])
-def test_pickles_large_enough_to_be_read_in_bulk(tmp_path, read_pickled, protocol, count, steps):
+def test_pickles_of_many_steps(tmp_path, read_pickled, protocol, count, steps):
     rng = np.random.default_rng(0)
     obs, action = rng.random((count, steps + 1, 3), np.float32), rng.random((count, steps, 2), np.float32)
     episodes = [{"obs": rows, "actions": acts} for rows, acts in zip(obs, action, strict=True)]

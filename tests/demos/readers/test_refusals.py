@@ -131,13 +131,6 @@ def test_compression_is_limited(tmp_path, monkeypatch):
             read_demos(path)
 
 
-def test_copies_of_steps_read_in_bulk_are_counted(read_pickled, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_BYTES", 2**20)
-    steps = [dict.fromkeys("abcdefghijklmnopqrstuvwxyz", True) for _ in range(500)]
-    with pytest.raises(InputError, match="100 times"):
-        read_pickled([Call(list, (steps,)) for _ in range(4)])
-
-
 def test_hdf5_cannot_point_at_other_files(tmp_path):
     (tmp_path / "private").write_bytes(bytes(8))
     with h5py.File(tmp_path / "link.h5", "w") as linked, h5py.File(tmp_path / "raw.h5", "w") as raw:

@@ -13,10 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from copt.demos.cutting import Rows, cut, join_rows
-from copt.demos.dataset import HEADER, Demos, Episode, Episodes
+from copt.demos.dataset import HEADER, Demos, Episodes
 from copt.demos.limits import allowance, explained
 from copt.demos.options import ReadOptions
-from copt.demos.readers.columns import release
 from copt.demos.readers.files import Content, find_files, open_content
 from copt.demos.readers.layouts import LAYOUTS
 from copt.demos.readers.rllib import drop_rewrites
@@ -49,9 +48,7 @@ def read_demos(path: str | Path | Sequence[str | Path], options: ReadOptions = R
         notes = list(dict.fromkeys(note for part in parts for note in part.notes))
         notes += [f"Skipped {len(skipped)} file(s) without demonstrations, such as {first}" for first in skipped[:1]]
         formats = "+".join(dict.fromkeys(part.format for part in parts))
-        pieces: list[Episode | Episodes] = [part.episodes for part in parts]
-        parts.clear()
-        episodes = Episodes.join(pieces)
+        episodes = Episodes.join([part.episodes for part in parts])
         return repair(Demos(episodes, formats, next(iter(repeats), None), notes), options)
 
 
@@ -63,7 +60,6 @@ def _read_files(files: list[Path], options: ReadOptions, skipped: list[str]) -> 
     def add(content: Content) -> None:
         name = options.format or next(name for name, layout in LAYOUTS.items() if layout.recognise(content))
         rows = LAYOUTS[name].read(content, options)
-        release(content.tree)  # its memory is needed for cutting
         if name == "rllib":
             rllib[content.kind].append(rows)
         else:

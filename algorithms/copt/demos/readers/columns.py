@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from copt.demos.lazy import LazyMapping, Records, field_of
+from copt.demos.lazy import LazyMapping
 from copt.demos.limits import MAX_WIDTH, check_depth
 from copt.errors import InputError
-
-_LISTS = (list, tuple, Records)
 
 
 class Columns(LazyMapping):
@@ -31,21 +29,13 @@ class Columns(LazyMapping):
             raise InputError(f"Some episodes or steps have no {name!r}.") from None
 
 
-def release(tree: Any) -> None:
-    """Empty a tree that is in memory, for whoever still refers to it."""
-    if isinstance(tree, dict | list):
-        tree.clear()
-    elif isinstance(tree, np.ndarray) and tree.dtype == object:
-        tree.fill(None)
-
-
 def overlay(*layers: Any) -> Mapping[str, Any]:
     """Each column from the first layer that has it, without reading the others."""
     return ChainMap(*layers)
 
 
 def is_list(node: Any) -> bool:
-    return isinstance(node, _LISTS) or (isinstance(node, np.ndarray) and node.dtype == object and node.ndim > 0)
+    return isinstance(node, (list, tuple)) or (isinstance(node, np.ndarray) and node.dtype == object and node.ndim > 0)
 
 
 def first_leaf(node: Any) -> Any:
@@ -108,6 +98,4 @@ def _pluck(node: Any, path: tuple) -> Any:
         return node
     if type(node) is dict or isinstance(node, Mapping):
         return _pluck(node[path[0]], path[1:])
-    if type(node) is Records:
-        return field_of(node.rows, path)
     return [_pluck(item, path) for item in node]

@@ -18,6 +18,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from copt.demos.archives import Npz, inflate, read_npy, read_torch
+from copt.demos.lazy import Stored
 from copt.demos.limits import MAX_BYTES, MAX_FILES, spend
 from copt.demos.options import ReadOptions
 from copt.demos.pickles import TORCH_MAGIC, read_legacy_torch, unpickle
@@ -91,18 +92,18 @@ def _open(stream: IO[bytes], path: Path, options: ReadOptions, stack: ExitStack)
             raise InputError("This zip holds no arrays. Unpack an archive first; save a spreadsheet as CSV.")
         return "npz", arrays
     if head.startswith(b"\x93NUMPY"):
-        return "pickle", read_npy(stream)
+        return "pickle", np.asarray(tree) if isinstance(tree := read_npy(stream), Stored) else tree
     if b"\x89HDF" in (head[:4], head[512:516]):
         import h5py  # each container's library is imported only when needed, to keep `inspect` quick
 
         from copt.demos.readers.hdf5 import Group
 
         file = stack.enter_context(h5py.File(stream if isinstance(stream, io.BytesIO) else path, "r"))
-        return "hdf5", Group(file["/"].id)
+        return "hdf5", Group(file)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        from copt.demos.readers.arrow import Ipc, Parquet
+        from copt.demos.readers.arrow import read_ipc, read_parquet
 
-        return ("parquet", Parquet(stream)) if head[:4] == b"PAR1" else ("arrow", Ipc(stream, is_file=head[:1] == b"A"))
+        return ("parquet", read_parquet(stream)) if head[:4] == b"PAR1" else ("arrow", read_ipc(stream, head))
     if size > MAX_BYTES:  # the rest are read whole
         spend(size)
     if head.startswith(b"\x80") or _OLD_PICKLE.match(head):

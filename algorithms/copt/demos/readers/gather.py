@@ -1,17 +1,16 @@
 """Collects named columns into `Rows`, whether they hold a row per step or a row per episode."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from copt.demos.cutting import Rows
-from copt.demos.draining import drain, drain_episodes
-from copt.demos.lazy import LazyMapping
+from copt.demos.dataset import end_to_end
 from copt.demos.options import ReadOptions
-from copt.demos.readers.columns import Columns, check_width, first_leaf, is_list, numbers, release, shape_of
+from copt.demos.readers.columns import check_width, is_list, numbers, shape_of
 from copt.demos.readers.roles import assign_roles
 from copt.errors import InputError
 
@@ -26,10 +25,7 @@ def gather(
     lengths: Any = None,
     may_reset: bool = False,
 ) -> Rows:
-    """`by_episode`: whether the first axis counts episodes; None judges by shape. `lengths` cuts or trims them.
-
-    May empty the tree behind `columns`.
-    """
+    """`by_episode`: whether the first axis counts episodes; None judges by shape. `lengths` cuts or trims them."""
     roles = assign_roles(columns, options)
     source = _Source(columns)
     if by_episode is None:
@@ -38,10 +34,9 @@ def gather(
     if by_episode:
         if "terminated" in roles and not may_reset:  # each further column would cost a read an episode
             roles = {role: names for role, names in roles.items() if role not in ("truncated", "done", "first")}
-        source.take_over([name for role in roles.keys() - {"episode", "step"} for name in roles[role]])
         steps, extra = source.measure(roles["obs"][0], roles["action"][0], lengths)
         found = {"lengths": steps[steps > 0], "has_final": extra[steps > 0] > 0}
-    for role, names in sorted(roles.items(), key=lambda item: not item[0].endswith("obs")):  # while there is most room
+    for role, names in roles.items():
         if role in ("obs", "next_obs", "action", "state"):
             found[role] = source.matrix(names, role)
         elif role not in ("episode", "step"):
@@ -65,31 +60,14 @@ def gather(
 
 
 class _Source:
-    """Hands out each column once, as rows of steps, so that no more than one is held in its stored form."""
+    """Hands out columns as rows of steps."""
 
     steps: np.ndarray | None = None
     extra: np.ndarray
     padding: np.ndarray
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
-        self._columns = columns
-        self._held: dict[str, list[Any]] = defaultdict(list)  # a column, once for each use to come
-
-    def _take(self, name: str) -> Any:
-        """The column. If it is a list, then our own, which may be emptied."""
-        values = self._held[name].pop() if self._held[name] else self._columns[name]
-        return list(values) if is_list(values) else values
-
-    def peek(self, name: str) -> Any:
-        if not self._held[name]:
-            self._held[name].append(self._columns[name])
-        return self._held[name][0]
-
-    def take_over(self, names: list[str]) -> None:
-        """Become the only holder of the episodes of a tree in memory, so that each is freed once it is copied."""
-        if isinstance(self._columns, Columns) and not isinstance(first_leaf(self._columns.tree), LazyMapping):
-            self._held = defaultdict(list, {name: [self.peek(name)] * names.count(name) for name in names})
-            release(self._columns.tree)
+        self.peek = cache(columns.__getitem__)
 
     def measure(self, obs: str, action: str, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
         """Take the first axis for episodes from now on. Returns each one's steps, and its observations beyond them."""
@@ -109,7 +87,7 @@ class _Source:
         return np.nan_to_num(values.ravel()) != 0 if role in FLAGS else values.ravel()
 
     def rows(self, name: str, role: str) -> np.ndarray:
-        values = self._take(name)
+        values = self.peek(name)
         shape = shape_of(values)
         if not shape:
             raise InputError(f"{name!r} is a single value, not a column.")
@@ -126,7 +104,7 @@ class _Source:
         counts = _row_counts(values)
         if (wrong := np.flatnonzero(counts != needed + self.padding)).size:
             raise InputError(f"Episode {wrong[0]} has {counts[wrong[0]]} rows of {name!r}, not {needed[wrong[0]]}.")
-        return _end_to_end(values, np.where(self.steps > 0, needed, 0), name, role)
+        return _end_to_end(values, np.where(self.steps > 0, needed, 0), name)
 
     def matrix(self, names: Sequence[str], role: str) -> np.ndarray:
         with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which the check reports
@@ -134,9 +112,6 @@ class _Source:
         if len({len(part) for part in parts}) > 1:
             raise InputError(f"The columns {', '.join(names)} differ in length.")
         check_width(sum(part.shape[1] for part in parts), role)
-        if len(parts) > 1 and role == "next_obs":  # only looked at, so it may lie column by column
-            parts = [part.T for part in parts]
-            return drain(parts).T
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
@@ -166,17 +141,15 @@ def _row_counts(episodes: Any) -> np.ndarray:
     return np.full(shape[0], shape[1])
 
 
-def _end_to_end(episodes: Any, counts: np.ndarray, name: str, role: str) -> np.ndarray:
-    """The first counts[i] rows of each episode. Empties a list."""
+def _end_to_end(episodes: Any, counts: np.ndarray, name: str) -> np.ndarray:
+    """The first counts[i] rows of each episode."""
     if not is_list(episodes):
         array = numbers(episodes, name)
         if (counts == array.shape[1]).all():
             return array.reshape(-1, *array.shape[2:])
         return array[np.arange(array.shape[1]) < counts[:, None]]
     parts = [numbers(episode, name)[:count] for episode, count in zip(episodes, counts.tolist(), strict=True) if count]
-    episodes.clear()
-    dtype = np.float32 if role in ("obs", "next_obs") else None
-    return drain_episodes(parts, repr(name), dtype) if parts else np.empty(0)
+    return end_to_end(parts, repr(name)) if parts else np.empty(0)
 
 
 def _episode_ids(columns: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:

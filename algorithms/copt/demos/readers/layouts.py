@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from copt.demos.cutting import Rows
-from copt.demos.lazy import Records
 from copt.demos.options import ReadOptions
 from copt.demos.readers import rllib
-from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, overlay, release, shape_of
+from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, overlay, shape_of
 from copt.demos.readers.files import Content
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import NoDemos, assign_roles
@@ -90,7 +89,7 @@ def _robomimic(content: Content, options: ReadOptions) -> Rows:
     masks = content.tree.get("mask", {})
     if options.subset not in masks:
         raise unknown("mask", options.subset, masks)
-    names = sorted((name.decode() for name in masks[options.subset]), key=natural_order)
+    names = sorted((name.decode() for name in masks[options.subset][:]), key=natural_order)
     return _episodes([demos[name] for name in names], options)
 
 
@@ -177,7 +176,7 @@ def _pairs(content: Content, options: ReadOptions) -> Rows:
     tree = content.tree
     # Two items are two pairs if each holds things unlike each other, and otherwise one pair of two episodes.
     if len(tree) != 2 or (_is_pair(tree[0]) and (isinstance(tree[0], tuple) or _unlike(*tree[0]))):
-        tree = tree.columns() if isinstance(tree, Records) else list(zip(*tree, strict=True))
+        tree = list(zip(*tree, strict=True))
     return gather(Columns({"obs": tree[0], "action": tree[1]}), options)
 
 
@@ -199,9 +198,7 @@ def _is_episodes(content: Content) -> bool:
 def _episode_list(content: Content, options: ReadOptions) -> Rows:
     """Episode dicts in a list or under numbered keys; or step dicts, in one list or in one for each episode."""
     if isinstance(content.tree, Mapping):
-        episodes = _numbered(content.tree)
-        release(content.tree)
-        return _episodes(episodes, options)
+        return _episodes(_numbered(content.tree), options)
     columns = Columns(content.tree)
     first = Columns(content.tree[0])
     roles = assign_roles(first, options)

@@ -11,11 +11,9 @@ import numpy as np
 
 from copt.demos.archives import inflate
 from copt.demos.cutting import Rows
-from copt.demos.draining import Pile
-from copt.demos.limits import refund
+from copt.demos.dataset import end_to_end
 from copt.demos.options import ReadOptions
 from copt.demos.pickles import unpickle
-from copt.demos.pickles.patterns import Pattern
 from copt.demos.readers.columns import Columns, numbers
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import assign_roles
@@ -71,14 +69,14 @@ def _by_agent(columns: Mapping[str, Any], options: ReadOptions) -> ReadOptions:
 
 
 def _join(batches: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
-    piles: dict[str, Pile] = {}
+    columns: dict[str, list[np.ndarray]] = {}
     for batch in map(Columns, filter(None, batches)):
-        if not piles:
+        if not columns:
             options = _by_agent(batch, options)
-            piles = {name: Pile(name) for names in assign_roles(batch, options).values() for name in names}
-        for name, pile in piles.items():
-            pile.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
-    return gather({name: pile.drain() for name, pile in piles.items()}, options, by_episode=False)
+            columns = {name: [] for names in assign_roles(batch, options).values() for name in names}
+        for name, pieces in columns.items():
+            pieces.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
+    return gather({name: end_to_end(pieces, repr(name)) for name, pieces in columns.items()}, options, by_episode=False)
 
 
 def _batch(line: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:
@@ -108,10 +106,12 @@ def _unpack_all(cells: list[str]) -> np.ndarray:
     """An array a cell. Pickles that differ from the first only in the array's own bytes need no unpickling."""
     stream = _pickles(cells)
     first, data = numbers(unpickle(stream), "a packed cell"), stream.getvalue()
-    if (pattern := Pattern.of(data[: stream.tell()], first)) and pattern.count(data) == len(cells):
-        refund(pattern.size * len(cells))
-        return pattern.rows(data, len(cells))
-    return numbers([first, *(unpickle(stream) for _ in cells[1:])], "a packed column")
+    size, raw = stream.tell(), first.tobytes()
+    if len(data) == size * len(cells) and 0 < (at := data.find(raw, 0, size)) == data.rfind(raw, 0, size):
+        table, values = np.frombuffer(data, np.uint8).reshape(-1, size), np.s_[at : at + len(raw)]
+        if first.flags.c_contiguous and not np.delete(table != table[0], values, axis=1).any():
+            return table[:, values].copy().view(first.dtype).reshape(-1, *first.shape)
+    return numbers([first, *(unpickle(_pickles([cell])) for cell in cells[1:])], "a packed column")
 
 
 def _chunk(cell: bytes) -> dict[str, Any]:

@@ -7,6 +7,7 @@ opcodes here. Nothing is imported, and the only functions called are those in AL
 
 import io
 import pickletools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
@@ -14,13 +15,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from copt.demos.lazy import Records
 from copt.demos.limits import check_depth, spend
-from copt.demos.pickles.memo import Memo
-from copt.demos.pickles.steps import ARRAYS, BATCH, List, finished, make_tuple, unblocked
 from copt.errors import InputError
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_BATCH = 1000  # Python adds this many items to a list at a time, so a shorter batch is the last
 _OBJECT_BYTES = 32  # what one Python object is charged
 
 
@@ -47,10 +46,8 @@ def _dtype(code: str, *_: object) -> _Dtype:
 
 def _array(data: Any, kind: _Dtype, shape: tuple[int, ...], order: str = "C", axes: Any = None) -> Any:
     if kind.dtype.kind == "O":
-        if not isinstance(data, list | np.ndarray | Records) or len(data) != prod(shape):
+        if not isinstance(data, list | np.ndarray) or len(data) != prod(shape):
             raise ValueError("an object array does not match its shape")
-        if isinstance(data, Records) and len(shape) == 1:
-            return data
         spend(8 * len(data))
         return np.fromiter(data, object, len(data)).reshape(shape)
     flat = np.frombuffer(_bytes(data), kind.dtype)
@@ -60,11 +57,9 @@ def _array(data: Any, kind: _Dtype, shape: tuple[int, ...], order: str = "C", ax
 
 
 def _scalar(kind: _Dtype, data: bytes | str) -> Any:
-    spend(len(data))
-    if not data:
-        return ""
-    array = np.frombuffer(_bytes(data), kind.dtype).reshape(())
-    return array[()] if kind.dtype.isnative else array  # a scalar would forget the byte order that the file has
+    if kind.dtype.kind in "US":
+        spend(len(data))
+    return np.frombuffer(_bytes(data), kind.dtype).reshape(())[()] if data else ""
 
 
 def _bytes(data: Any = b"", _encoding: str = "latin1") -> bytes:
@@ -76,7 +71,7 @@ def _bytes(data: Any = b"", _encoding: str = "latin1") -> bytes:
 
 def _list(items: Any = (), _maxlen: object = None) -> list:
     spend(_OBJECT_BYTES * len(items))
-    return List(items)
+    return list(items)
 
 
 def _dict(pairs: Any = ()) -> dict:
@@ -176,39 +171,36 @@ _OPCODES = {
 }
 _OPCODES[b"\x96"] = ("VALUE", pickletools.read_bytes8)  # BYTEARRAY8, without the copy into a bytearray
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LONG_GET = re.compile(rb"j(?=(...[\0-\x0f]))", re.DOTALL)
 
 
 def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarray] | None = None) -> Any:
-    """The next pickle in `stream`, as arrays, lists, tuples, dicts and scalars. `storage` serves PyTorch's files.
-
-    A list of floats, or of many small arrays of one form, comes back as one array; many dicts or tuples as `Records`.
-    """
+    """The next pickle in `stream`, as arrays, lists, tuples, dicts and scalars. `storage` serves PyTorch's files."""
     stack: list[Any] = []
     outer: list[list[Any]] = []
-    memo, batched = Memo(stream), False
+    memo: dict[int, Any] = {}
+    kept: set[int] = set()
+    count, fetched = 0, _fetched(stream)
     while True:  # the branches are in order of frequency
         if not (code := stream.read(1)):
             raise EOFError("the pickle ends early")
         kind, reader = _OPCODES[code]
         arg: Any = reader(stream) if reader else None
         if kind == "PUT":
-            index, top = memo.count if arg is None else arg, stack[-1]
-            memo[index], memo.count = top, max(memo.count, index + 1)
-            if type(top) is _Unbuilt:
-                top.memo_index = index
-            elif isinstance(top[0] if type(top) is tuple and top else top, ARRAYS):
-                memo.read_on(stack)
+            index, count = count if arg is None else arg, count + 1
+            if index < 256 or index in fetched or code == b"p":
+                memo[index] = stack[-1]
+                if type(stack[-1]) is list:
+                    kept.add(id(stack[-1]))
+                if type(stack[-1]) is _Unbuilt:
+                    stack[-1].memo_index = index
         elif kind == "GET":
-            if arg in memo:
-                stack.append(memo[arg])
-            else:
-                memo.recall(arg, stack)
+            stack.append(memo[arg])
         elif kind == "VALUE":
             stack.append(arg)
         elif kind in _CONSTANTS:
             stack.append(_CONSTANTS[kind])
         elif size := _TUPLES.get(kind):
-            stack[-size:] = unblocked(stack[-size:])
             stack[-size:] = [tuple(stack[-size:])]
         elif kind == "REDUCE":
             arguments = stack.pop()
@@ -218,31 +210,28 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
             stack = []
         elif kind == "TUPLE":
             items, stack = stack, outer.pop()
-            stack.append(make_tuple(items))
+            stack.append(tuple(items))
         elif kind == "BUILD":
             state, target = stack.pop(), stack[-1]
             stack[-1] = _build(target, state)
             if hasattr(target, "memo_index"):
                 memo[target.memo_index] = stack[-1]
-                if isinstance(stack[-1], ARRAYS):
-                    memo.read_on(stack)
         elif kind == "EMPTY_LIST":
-            stack.append(List())
+            stack.append([])
         elif kind == "EMPTY_DICT":
             stack.append({})
         elif kind in ("APPENDS", "APPEND"):
             items, stack = (stack, outer.pop()) if kind == "APPENDS" else ([stack.pop()], stack)
-            if List.add(target := stack[-1], items, batched):
-                stack[-1] = finished(target)
-                memo.read_on(stack)
+            list.extend(stack[-1], items)
+            is_whole = 1 < len(items) == len(stack[-1]) < _BATCH and id(stack[-1]) not in kept
+            if is_whole and set(map(type, items)) == {float}:
+                stack[-1] = np.array(items)  # a third of the memory
         elif kind in ("SETITEMS", "SETITEM"):
             items, stack = (stack, outer.pop()) if kind == "SETITEMS" else ([stack.pop(-2), stack.pop()], stack)
-            _set_items(stack[-1], items := unblocked(items))
-            if batched and len(items) == 2 * len(stack[-1]) < 2 * BATCH:
-                memo.read_on(stack)
+            _set_items(stack[-1], items)
         elif kind in ("LIST", "DICT"):
-            items, stack = unblocked(stack), outer.pop()
-            stack.append(List(items) if kind == "LIST" else _set_items({}, items))
+            items, stack = stack, outer.pop()
+            stack.append(items if kind == "LIST" else _set_items({}, items))
         elif kind == "STACK_GLOBAL":
             stack[-2:] = [_allowed(*stack[-2:])]
         elif kind == "GLOBAL":
@@ -253,13 +242,18 @@ def unpickle(stream: IO[bytes], storage: Callable[[str, np.dtype, int], np.ndarr
                 raise ValueError("a tensor's storage is not described")
             stack[-1] = storage(key, dtype, int(count))
         elif kind == "STOP":
-            del memo
-            spend(_expanded_size(tree := finished(stack[-1]), {}, 0))
-            return tree
-        elif kind == "PROTO":
-            batched = True
-        elif kind != "FRAME":
+            spend(_expanded_size(stack[-1], {}, 0))
+            return stack[-1]
+        elif kind not in ("PROTO", "FRAME"):
             raise InputError(f"The pickle uses {kind}, which is not on the allow-list. Save arrays, lists and dicts.")
+
+
+def _fetched(stream: IO[bytes]) -> set[int]:
+    """Every memo index that a LONG_BINGET could ask for. Keeping all entries would take 2 GB for a million steps."""
+    start = stream.tell()
+    found = {int.from_bytes(match[1], "little") for match in _LONG_GET.finditer(stream.read())}
+    stream.seek(start)
+    return found
 
 
 def _build(target: Any, state: Any) -> Any:
@@ -278,14 +272,14 @@ def _build(target: Any, state: Any) -> Any:
 
 def _expanded_size(node: Any, known: dict[int, int], depth: int) -> int:
     """Bytes once every shared reference is copied out: a few hundred bytes of pickle can describe terabytes."""
-    if isinstance(node, Records):
-        node = node.rows
-    if isinstance(node, ARRAYS) and not node.dtype.hasobject:
+    if isinstance(node, (np.ndarray, np.generic)) and not node.dtype.hasobject:
         return _OBJECT_BYTES + (node.nbytes or sum(node.shape))
     if not isinstance(node, (list, tuple, dict, np.ndarray)) or (type(node) is dict and not node):
         return _OBJECT_BYTES + (4 * len(node) if isinstance(node, (str, bytes)) else 0)
-    if id(node) not in known:
+    if (size := known.get(id(node))) is None:
         check_depth(depth)
         children = node.values() if isinstance(node, dict) else node.flat if isinstance(node, np.ndarray) else node
-        known[id(node)] = _OBJECT_BYTES + sum(_expanded_size(child, known, depth + 1) for child in children)
-    return known[id(node)]
+        size = _OBJECT_BYTES + sum(_expanded_size(child, known, depth + 1) for child in children)
+        if size > 512:  # a step is not worth remembering
+            known[id(node)] = size
+    return size
