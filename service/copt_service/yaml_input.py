@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -17,6 +18,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 20_000  # with every alias written out
 
+_TOO_LARGE = f"it exceeds the limit of {MAX_VALUES:,} values and {MAX_DEPTH} levels, aliases included"
 _TAG = "tag:yaml.org,2002:"
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$")
 Model = TypeVar("Model", bound=BaseModel)
@@ -56,39 +58,23 @@ _Loader.add_implicit_resolver("!number", _NUMBER, list("-+.0123456789"))
 _Loader.add_constructor("!number", lambda _, node: _number(node.value))
 
 
-def _check_limits(source: str | bytes) -> None:
-    """Measure the document from its events, before anything is built, counting an alias as what it stands for."""
-    anchors: dict[str | None, tuple[int, int]] = {}  # values and depth under each finished anchor
-    enclosing: list[list[Any]] = []  # anchor, values before it and depth below it, for each open collection
-    total = 0
-    for event in yaml.parse(source, _Loader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            enclosing.append([event.anchor, total, 0])
-            anchors.pop(event.anchor, None)
-            total, depth = total + 1, 0
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, below = enclosing.pop()
-            depth = below + 1
-            anchors[anchor] = total - before, depth
-        elif isinstance(event, yaml.ScalarEvent):
-            total, depth = total + 1, 0
-            anchors[event.anchor] = 1, 0
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                problem = f"*{event.anchor} refers to nothing complete above it"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
-            values, depth = anchors[event.anchor]
-            total += values
-        else:
-            continue
-        if enclosing:
-            enclosing[-1][2] = max(enclosing[-1][2], depth)
-        if total > MAX_VALUES or len(enclosing) + depth > MAX_DEPTH:
-            raise ValueError(f"it exceeds the limit of {MAX_VALUES:,} values and {MAX_DEPTH} levels, aliases included")
+def _check_limits(root: yaml.Node | None) -> None:
+    """Measure the document before anything is built, counting an alias as what it stands for."""
+    pending, total = [(root, 1)], 1
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, yaml.CollectionNode):
+            children = list(chain(*node.value)) if isinstance(node, yaml.MappingNode) else node.value
+            pending += [(child, depth + 1) for child in children]
+            if (total := total + len(children)) > MAX_VALUES or depth > MAX_DEPTH:
+                raise ValueError(_TOO_LARGE)
 
 
 def _parse(source: str | bytes) -> Any:
-    _check_limits(source)
+    try:
+        _check_limits(yaml.compose(source, _Loader))
+    except RecursionError:
+        raise ValueError(_TOO_LARGE) from None
     return yaml.load(source, _Loader)
 
 
@@ -196,12 +182,6 @@ def distinct(values: list[Any]) -> list[Any]:
     return values
 
 
-def _whole(value: Any) -> Any:
-    if isinstance(value, bool) or (isinstance(value, str) and not value.strip().isdecimal()):
-        raise ValueError(f"{value!r} is not a whole number. Write digits, as in 50000, 50_000 or 5e4")
-    return value
-
-
 def _expand_ranges(value: Any) -> list[Any]:
     seeds: list[Any] = []
     for item in listed(value):
@@ -214,9 +194,11 @@ def _expand_ranges(value: Any) -> list[Any]:
     return seeds
 
 
-Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=10**12)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=10**12)]
-Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**31)]
+# Pydantic would take `yes` for 1.
+_Integer = Annotated[int, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
+Whole = Annotated[_Integer, Field(ge=0, le=10**12)]
+Count = Annotated[_Integer, Field(ge=1, le=10**12)]
+Seed = Annotated[_Integer, Field(ge=0, lt=2**31)]
 Seeds = Annotated[list[Seed], Field(min_length=1), BeforeValidator(_expand_ranges), AfterValidator(distinct)]
 Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
@@ -266,6 +248,8 @@ def describe(error: ValidationError) -> str:
         where = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] == "value_error":
             text = str(problem["ctx"]["error"])
+        elif problem["type"] == "int_parsing":
+            text = f"{problem['input']!r:.80} is not a whole number. Write digits, as in 50000, 50_000 or 5e4"
         elif problem["type"] == "missing":
             text = f"this key is required. Add it to the file, or give {where}=VALUE"
         elif problem["type"] in ("model_type", "dict_type"):

@@ -81,7 +81,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("env:CartPole-v1", "space after each colon"),
         ("name: caf\xe9".encode("latin-1"), "UTF-8"),
         ("env: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
-        ("env: &loop [*loop]", "nothing complete"),
+        ("env: &loop [*loop]", "20 levels"),
         pytest.param(BOMB, "20,000 values", id="alias bomb"),
         pytest.param(CHAIN, "20 levels", id="alias chain"),
         pytest.param("env: " + "[" * 100_000, "20 levels", id="nesting"),
