@@ -56,7 +56,7 @@ def local_ray(num_cpus: int | None = None) -> Iterator[None]:
     os.environ.update(NO_REPORTS)
     # For the block only, or the token would later be offered to real clusters.
     login = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
-    with ray_folder() as folder, _environment(login):
+    with ray_folder() as folder, environment(login):
         before = set(psutil.Process().children())
         daemons: set[psutil.Process] = set()
         try:
@@ -112,7 +112,8 @@ def kill(processes: list[psutil.Process]) -> None:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these environment variables for the length of the block."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -132,7 +133,7 @@ def _start(num_cpus: int | None, folder: Path) -> None:
     # ran, and `ray.init` has no option for it: given 127.0.0.1, it takes the machine's address instead.
     imported_with, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        with _environment(LOOPBACK | AGENTS_FOLLOW_NODE | _LEAN | offline_home(folder)):
+        with environment(LOOPBACK | AGENTS_FOLLOW_NODE | _LEAN | offline_home(folder)):
             ray.init(
                 address="local",
                 num_cpus=num_cpus,
