@@ -49,7 +49,10 @@ class Report:
 
 
 def prepare_demos(
-    source: str | Path | Sequence[str | Path] | None, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTIONS, count: int | None = None,
+    source: str | Path | Sequence[str | Path] | None,
+    spec: EnvSpec,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    count: int | None = None,
 ) -> tuple[Demos, list[str]]:
     """All episodes of `source` (None: the bundled expert's), at least `count`, ready to train on; and notices."""
     if source is None:

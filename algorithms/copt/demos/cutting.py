@@ -1,12 +1,12 @@
 """The one step that turns any format's rows into episodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from copt.demos.dataset import NOT_TERMINATED, TERMINATED, UNKNOWN, Episodes, end_to_end
+from copt.demos.dataset import NOT_TERMINATED, TERMINATED, UNKNOWN, Demos, Episodes, end_to_end
 from copt.errors import InputError
 
 
@@ -184,3 +184,31 @@ def _marks_goals(rows: Rows, ends: np.ndarray, steps: np.ndarray) -> bool:
     if len(rows.obs) != len(rows.action) or len(inner) < 2:
         return False
     return bool((rows.obs[inner] == rows.obs[inner + 1]).all() and (rows.obs[inner] != rows.obs[inner - 1]).any())
+
+
+def terminations(episodes: Episodes, limit: float | None = None, terminates: bool = True) -> np.ndarray:
+    """[E] bool: the file's flags, except at the time limit and in environments that never terminate.
+
+    A flag of unknown meaning on the longest episodes is a time limit if their length is round, shared or the only one.
+    """
+    steps, ending = episodes.steps, episodes.ending
+    longest = steps == steps.max()
+    is_limit = steps.max() % 50 == 0 or longest.sum() > 1 or len(steps) == 1
+    flagged = (ending == TERMINATED) | ((ending == UNKNOWN) & ~(longest & is_limit))
+    return flagged & (steps != limit) & terminates
+
+
+def with_endings(demos: Demos, terminated: np.ndarray, finals: dict[int, tuple[np.ndarray, np.ndarray]]) -> Demos:
+    """Store the verdicts, and append the given final observations and states to their episodes."""
+    episodes = replace(demos.episodes, ending=terminated * TERMINATED)
+    if finals:
+        which, has_final = list(finals), episodes.has_final.copy()
+        has_final[which] = True
+        at, (obs, state) = episodes.obs_edges[1:][which], zip(*finals.values(), strict=True)
+        episodes = replace(
+            episodes,
+            obs=np.insert(episodes.obs, at, obs, axis=0),
+            state=None if episodes.state is None else np.insert(episodes.state, at, state, axis=0),
+            has_final=has_final,
+        )
+    return replace(demos, episodes=episodes)

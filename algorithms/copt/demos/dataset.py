@@ -20,6 +20,7 @@ from copt.files import replacing
 from copt.spaces import Part
 
 HEADER, VERSION = "copt_demos", 2
+_STORED = ("format", "action_repeat", "parts", "ordered", "doubts")
 TERMINATED, NOT_TERMINATED, UNKNOWN = 1, 0, -1
 _MEANING = {TERMINATED: True, NOT_TERMINATED: False, UNKNOWN: None}
 _CODE = {meaning: code for code, meaning in _MEANING.items()}
@@ -64,6 +65,8 @@ class Episodes(Sequence[Episode]):
     """[E]: whether the episode has one more observation than actions."""
     ending: np.ndarray
     """[E]: TERMINATED, NOT_TERMINATED or UNKNOWN."""
+    resumed: np.ndarray | None = None
+    """[E]: whether the episode goes on from the one before it after dropped frames. None if none does."""
 
     def __post_init__(self) -> None:
         if not len(self.steps) or not len(self.action):
@@ -81,6 +84,8 @@ class Episodes(Sequence[Episode]):
             tidy["reward"] = _matrix(self.reward, "rewards").astype(np.float32, copy=False).reshape(-1)
         if self.state is not None:
             tidy["state"] = _matrix(self.state, "simulator states")
+        if self.resumed is not None:
+            tidy["resumed"] = np.asarray(self.resumed, bool).reshape(tidy["steps"].shape)
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
         described = self.steps.ndim == 1 and self.steps.shape == self.has_final.shape == self.ending.shape
@@ -99,6 +104,10 @@ class Episodes(Sequence[Episode]):
         if not parts:
             raise InputError("There are no episodes in the demonstrations.")
         columns = [vars(part) if isinstance(part, Episodes) else _columns(part) for part in parts]
+        if any(column["resumed"] is not None for column in columns):
+            columns = [
+                {**one, "resumed": np.zeros(len(one["steps"]))} if one["resumed"] is None else one for one in columns
+            ]
         joined: dict[str, Any] = {}
         for name in (each.name for each in fields(cls)):
             if any(column[name] is None for column in columns):
@@ -119,7 +128,13 @@ class Episodes(Sequence[Episode]):
         """[E+1]: the same for `obs` and `state`."""
         return np.concatenate([[0], np.cumsum(self.steps + self.has_final)])
 
+    @property
+    def is_start(self) -> np.ndarray:
+        """[E] bool: whether the episode begins at a reset, and not after dropped frames."""
+        return np.r_[True, np.ones(len(self) - 1, bool) if self.resumed is None else ~self.resumed[1:]]
+
     def arrays(self) -> dict[str, np.ndarray]:
+        """The fields that are not None, by name."""
         return {each.name: array for each in fields(self) if (array := getattr(self, each.name)) is not None}
 
     def take(self, indices: np.ndarray) -> "Episodes":
@@ -157,6 +172,8 @@ class Demos:
     """What the reader assumed, for the user to see. Not stored."""
     parts: tuple[Part, ...]
     """In column order, the named array that each run of observation columns came from. Empty without names."""
+    ordered: bool
+    """Whether the user chose the observation's columns, and with that their order."""
     images: tuple[Part, ...]
     """Parts of the observation that the file holds, but that were not loaded. Not stored."""
     doubts: tuple[str, ...]
@@ -171,12 +188,13 @@ class Demos:
         action_repeat: int | None = None,
         notes: Sequence[str] = (),
         parts: Sequence[Part] = (),
+        ordered: bool = False,
         images: Sequence[Part] = (),
         doubts: Sequence[str] = (),
     ) -> None:
         packed = episodes if isinstance(episodes, Episodes) else Episodes.join(episodes)
         vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
-        vars(self).update(parts=tuple(parts), images=tuple(images), doubts=tuple(doubts))
+        vars(self).update(parts=tuple(parts), ordered=ordered, images=tuple(images), doubts=tuple(doubts))
 
     def marked_checked(self, checked: str | None) -> "Demos":
         """The same demonstrations, with `checked` set."""
@@ -209,18 +227,14 @@ class Demos:
         """The mean over episodes of the plain sum of stored rewards; None without finite rewards."""
         if self.episodes.reward is None:
             return None
-        mean = float(self.episodes.reward.sum(dtype=np.float64)) / len(self.episodes)
+        mean = float(self.episodes.reward.sum(dtype=np.float64)) / int(self.episodes.is_start.sum())
         return mean if np.isfinite(mean) else None
 
     def likely_terminated(self) -> np.ndarray:
-        """[E] bool, from the file alone: a flag of unknown meaning is a termination unless it falls on the time limit.
+        """[E] bool: which episodes end in a termination, judged from the file alone."""
+        from copt.demos.cutting import terminations
 
-        The longest length counts as the limit if it is round, shared by two episodes, or the only one.
-        """
-        steps, ending = self.episodes.steps, self.episodes.ending
-        longest = steps == steps.max()
-        is_limit = steps.max() % 50 == 0 or longest.sum() > 1 or len(steps) == 1
-        return (ending == TERMINATED) | ((ending == UNKNOWN) & ~(longest & is_limit))
+        return terminations(self.episodes)
 
     def transitions(self) -> Transitions:
         """Every step whose next observation was recorded. An end of unknown meaning is not a termination."""
@@ -255,7 +269,7 @@ class Demos:
         if isinstance(file, str | Path):
             with replacing(Path(file), f".{os.getpid()}") as stream:
                 return self.save(stream)
-        facts = {name: getattr(self, name) for name in ("format", "action_repeat", "parts", "doubts", "checked")}
+        facts = {name: getattr(self, name) for name in (*_STORED, "checked")}
         header = json.dumps({"version": VERSION, **facts}, default=asdict)
         np.savez(file, allow_pickle=False, **{HEADER: np.array(header)}, **self.episodes.arrays())
 
@@ -277,8 +291,8 @@ class Demos:
         if header["version"] not in (1, VERSION):
             raise InputError(f"It has format version {header['version']}, newer than {VERSION}. Upgrade copt.")
         episodes = Episodes(**{name: arrays[name] for name in arrays if name != HEADER})
-        parts = [Part.from_dict(part) for part in header.get("parts", ())]
-        demos = cls(episodes, header["format"], header["action_repeat"], parts=parts, doubts=header.get("doubts", ()))
+        header["parts"] = map(Part.from_dict, header.get("parts", ()))
+        demos = cls(episodes, **{name: header[name] for name in _STORED if name in header})
         return demos.marked_checked(header.get("checked"))
 
 
@@ -307,4 +321,5 @@ def _columns(episode: Episode) -> dict[str, Any]:
     steps, rows = len(episode.action), len(episode.obs)
     if rows - steps not in (0, 1):
         raise InputError(f"An episode of {steps} actions needs {steps} or {steps + 1} observations, not {rows}.")
-    return {**vars(episode), "steps": [steps], "has_final": [rows > steps], "ending": [_CODE[episode.terminated]]}
+    ends = {"steps": [steps], "has_final": [rows > steps], "ending": [_CODE[episode.terminated]], "resumed": None}
+    return vars(episode) | ends

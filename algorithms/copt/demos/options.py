@@ -41,9 +41,10 @@ class ReadOptions:
     action_units: str | None = _option(
         "UNITS", "repair: `normalized` if actions are in [-1, 1], not the environment's units"
     )
-    tolerate: Names = _option(
-        "KINDS", "repair: go on despite non_finite (drops episodes), action_bounds (clips), dynamics"
-    )
+    action_order: str | None = _option("ORDER", "repair: the file's action columns to take, as in 1,0,2-5")
+    action_range: str | None = _option("RANGES", "repair: the file's values for an action's two bounds, as in 4=1..0")
+    obs_scale: str | None = _option("FACTORS", "repair: multiply observation columns, as in 0-3=0.0174533,7=0.001")
+    tolerate: Names = _option("KINDS", "repair: go on despite problems such as non_finite, action_bounds or range")
 
     def __post_init__(self) -> None:
         for name in ("obs", "action", "next_obs", "episode", "tolerate"):
@@ -51,7 +52,7 @@ class ReadOptions:
                 listed = names.split(",") if isinstance(names, str) else names
                 object.__setattr__(self, name, tuple(str(item).strip() for item in listed))
         if self.column_order is not None:
-            order = _parse_order(self.column_order) if isinstance(self.column_order, str) else tuple(self.column_order)
+            order = parse_order(self.column_order) if isinstance(self.column_order, str) else tuple(self.column_order)
             object.__setattr__(self, "column_order", order)
         if self.action_repeat is not None and self.action_repeat < 1:
             raise InputError(f"action_repeat must be at least 1, not {self.action_repeat}.")
@@ -65,10 +66,11 @@ def order_text(order: Sequence[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
 
 
-def _parse_order(text: str) -> tuple[int, ...]:
+def parse_order(text: str, option: str = "column_order") -> tuple[int, ...]:
+    """The columns in text such as '1-3,0'."""
     runs = [re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", run) for run in text.split(",")]
     if not all(run and int(run[1]) <= int(run[2] or run[1]) for run in runs):
-        raise InputError(f"column_order must list columns from 0, as in 1-14,0,15-23, not {text!r}.")
+        raise InputError(f"{option} must list columns from 0, as in 1-14,0,15-23, not {text!r}.")
     return tuple(column for run in runs if run for column in range(int(run[1]), int(run[2] or run[1]) + 1))
 
 

@@ -11,12 +11,14 @@ from copt.errors import InputError
 
 def repair(demos: Demos, options: ReadOptions) -> Demos:
     """Apply `column_order`, `action_offset` and `action_repeat`. The other repairs need the environment."""
+    if options.column_order is None and not options.action_offset and not options.action_repeat:
+        return demos
     episodes = demos.episodes
     if options.column_order is not None:
         order = np.array(options.column_order, np.int64)
         if not len(order) or order.min() < 0 or order.max() >= demos.obs_dim:
             raise InputError(f"column_order must name columns from 0 to {demos.obs_dim - 1}.")
-        episodes = replace(episodes, obs=episodes.obs.take(order, axis=1))
+        episodes, demos = replace(episodes, obs=episodes.obs.take(order, axis=1)), replace(demos, parts=())
     if options.action_offset:
         episodes = shift_actions(episodes, options.action_offset)
     return replace(demos, episodes=episodes, action_repeat=options.action_repeat or demos.action_repeat)
@@ -41,4 +43,5 @@ def shift_actions(episodes: Episodes, offset: int) -> Episodes:
         steps=steps,
         has_final=has_final,
         ending=ending,
+        resumed=None if episodes.resumed is None else episodes.resumed[kept],
     )
