@@ -12,20 +12,28 @@ if TYPE_CHECKING:
     from copt.envs.flat import FlatEnv
     from copt.spaces import Spaces
 
-__all__ = ["EnvSpec", "bounded", "differences", "episode_limit", "fingerprint", "make_env", "obs_keys_of", "spaces_of"]
+__all__ = [
+    "EnvSpec",
+    "bounded",
+    "differences",
+    "episode_limit",
+    "fingerprint",
+    "make_env",
+    "obs_keys_of",
+    "reports_success",
+    "spaces_of",
+]
 
 
 def make_env(spec: EnvSpec | str, *, rewards: bool = True, render: bool = False) -> FlatEnv:
     """Build an environment, or raise `InputError` if it is unknown or its spaces are unsupported.
 
     With `rewards=False` every reward is 0.0, and dm_control tasks skip computing it. With `render=True`,
-    `env.render()` returns an RGB array.
+    `env.render()` returns an RGB array. Of a vector environment, this is the first environment.
     """
-    from copt.envs.flat import FlatEnv
-    from copt.envs.sources import build
+    from copt.envs.simulators import flat_envs
 
-    spec = EnvSpec(spec) if isinstance(spec, str) else spec
-    return FlatEnv(*build(spec, rewards=rewards, render=render), spec, rewards=rewards)
+    return flat_envs(EnvSpec(spec) if isinstance(spec, str) else spec, rewards=rewards, render=render)[0]
 
 
 def bounded(spec: EnvSpec, actions: np.ndarray) -> EnvSpec:
@@ -37,16 +45,24 @@ def bounded(spec: EnvSpec, actions: np.ndarray) -> EnvSpec:
 
 def fingerprint(spec: EnvSpec) -> dict[str, Any]:
     """JSON values that record how the environment behaves, from a few short episodes with fixed seeds and actions."""
-    from copt.envs.fingerprints import measure
+    from copt.envs.probes import measure
 
     return measure(spec)
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """A phrase for each way in which two fingerprints differ by more than the environment's own randomness."""
-    from copt.envs.fingerprints import compare
+    from copt.envs.probes import compare
 
     return compare(old, new)
+
+
+def reports_success(spec: EnvSpec) -> bool:
+    """Whether one episode's `info` says anything about success. It must, if `spec` names the key."""
+    from copt.envs.probes import shows_success
+
+    with make_env(spec) as env:
+        return shows_success(env)
 
 
 def spaces_of(env: FlatEnv) -> Spaces:

@@ -104,11 +104,15 @@ class FlatEnv(gymnasium.Wrapper):
         """Whether the episode is lost, because another wrapper of the same simulator has reset it since."""
         return _latest_reset.get(self._simulator_id) != self._own_reset
 
-    def flatten(self, obs: Any) -> np.ndarray:
-        """One observation as a new row. A part may come in any shape that has the declared number of values."""
-        values = [(part, part.find(obs)) for part in self._parts]
+    def claim(self) -> None:
+        """Note that the simulator's episode is now this wrapper's."""
+        self._own_reset = _latest_reset[self._simulator_id] = next(_resets)
+
+    def flatten(self, obs: Any, *batch: int) -> np.ndarray:
+        """One observation, or a batch, as new rows. A part may come in any shape that has the declared size."""
         try:
-            return np.concatenate([part.pack(np.reshape(x, part.shape)) for part, x in values], dtype=np.float32)
+            columns = [part.pack(np.asarray(part.find(obs)).reshape(batch + part.shape)) for part in self._parts]
+            return np.concatenate(columns, -1, dtype=np.float32)
         except InputError:
             raise
         except ValueError:
@@ -118,12 +122,12 @@ class FlatEnv(gymnasium.Wrapper):
                 "Make its observation_space describe what it returns."
             ) from None
 
-    def own_action(self, action: Any) -> Any:
-        """One flat action in the form that the environment declares."""
+    def own_action(self, action: Any, *batch: int) -> Any:
+        """One flat action, or a batch, in the form that the environment declares."""
         space = self._own_actions
-        if isinstance(space, Discrete):
+        if isinstance(space, Discrete) and not batch:
             return int(action)
-        action = np.array(action, space.dtype).reshape(space.shape)
+        action = np.array(action, space.dtype).reshape(batch + space.shape)
         # Rounding a float64 bound to float32 can move it outwards.
         return action.clip(space.low, space.high) if space.dtype == np.float64 else action
 
@@ -131,7 +135,7 @@ class FlatEnv(gymnasium.Wrapper):
         simulator: Any = self.unwrapped
         if seed is not None and isinstance(simulator._np_random, np.random.Generator | None):
             simulator._np_random = np.random.default_rng(seed)  # some draw from it, yet do not pass the seed on
-        self._own_reset = _latest_reset[self._simulator_id] = next(_resets)
+        self.claim()
         try:
             self.raw_obs, info = self.env.reset(seed=None if seed is None else int(seed), options=options)
         except SystemExit as stop:
@@ -155,6 +159,11 @@ class FlatEnv(gymnasium.Wrapper):
         self.elapsed += 1
         truncated = bool(truncated) or self.elapsed >= self.limit
         return self.flatten(self.raw_obs), total, bool(terminated), truncated, info
+
+    def close(self) -> None:
+        if not self.interrupted:
+            del _latest_reset[self._simulator_id]
+        super().close()
 
     def success_in(self, info: Mapping[str, Any]) -> bool | None:
         """What one step's `info` says about success, or None if it says nothing."""

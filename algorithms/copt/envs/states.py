@@ -1,11 +1,12 @@
 """Reading and setting the simulator's state, for expert resets and for replaying demonstrations.
 
 An environment takes part if it is a dm_control task, a Gymnasium MuJoCo task, has `get_state()` and
-`set_state(state)` over one vector, or keeps that vector in an attribute `state` as the classic control tasks do.
+`set_state(state)` over numbers, or keeps one vector in an attribute `state` as the classic control tasks do.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,12 +16,19 @@ if TYPE_CHECKING:
 
 
 def can_set_state(env: FlatEnv) -> bool:
-    """Resets the environment if that is the only way to tell."""
+    """Whether `set_state` restores all that the next step depends on. It may reset and step the environment."""
     simulator: Any = env.unwrapped
+    if hasattr(simulator, "state_is_complete"):
+        return simulator.state_is_complete
     if _has_accessors(simulator):
-        return getattr(simulator, "state_is_complete", True)
-    if _is_gymnasium_mujoco(simulator):
+        env.reset(seed=0)
+        try:
+            set_state(env, get_state(env))
+        except (TypeError, ValueError, NotImplementedError):  # not numbers, or methods with another purpose
+            return False
         return True
+    if _is_gymnasium_mujoco(simulator):
+        return type(simulator).__module__.startswith("gymnasium.envs.") or _carries_over(env)
     if getattr(simulator, "state", None) is None:
         env.reset(seed=0)
     state = getattr(simulator, "state", None)
@@ -28,9 +36,10 @@ def can_set_state(env: FlatEnv) -> bool:
 
 
 def get_state(env: FlatEnv) -> np.ndarray:
+    """The state as one vector. The arrays of a dict or tuple are laid end to end."""
     simulator: Any = env.unwrapped
     if _has_accessors(simulator):
-        return np.array(simulator.get_state(), np.float64)
+        return np.concatenate(list(_arrays(simulator.get_state())), axis=None, dtype=np.float64)
     if _is_gymnasium_mujoco(simulator):
         return simulator.state_vector()
     return np.array(simulator.state, np.float64)
@@ -41,12 +50,54 @@ def set_state(env: FlatEnv, state: np.ndarray, elapsed: int = 0) -> None:
     simulator: Any = env.unwrapped
     state = np.array(state, np.float64)
     if _has_accessors(simulator):
-        simulator.set_state(state)
+        simulator.set_state(_shaped_like(simulator.get_state(), state))
     elif _is_gymnasium_mujoco(simulator):
         simulator.set_state(state[: simulator.model.nq], state[simulator.model.nq :])
     else:
         simulator.state = state.astype(getattr(simulator.state, "dtype", np.float64))
     env.elapsed = elapsed
+
+
+def _carries_over(env: FlatEnv) -> bool:
+    """Whether a state leads to the same step in another episode. Many tasks keep their goal outside the joints."""
+    from copt.envs.probes import probe_actions
+
+    [action] = probe_actions(env, 0, 1)
+    env.reset(seed=0)
+    state, expected = get_state(env), env.step(action)[0]
+    for seed in 1, 2:
+        env.reset(seed=seed)
+        try:
+            set_state(env, state)
+        except TypeError:  # a set_state of its own
+            return False
+        if not np.allclose(env.step(action)[0], expected, rtol=1e-4, atol=1e-4):
+            return False
+    return True
+
+
+def _is_nested(state: Any) -> bool:
+    return isinstance(state, Mapping) or (isinstance(state, tuple | list) and not all(map(np.isscalar, state)))
+
+
+def _arrays(state: Any) -> Iterator[np.ndarray]:
+    if not _is_nested(state):
+        yield np.asarray(state)
+        return
+    for item in [state[key] for key in sorted(state)] if isinstance(state, Mapping) else state:
+        yield from _arrays(item)
+
+
+def _shaped_like(example: Any, values: np.ndarray, *, top: bool = True) -> Any:
+    """The inverse of laying the arrays of `example` end to end."""
+    if not _is_nested(example):
+        shaped = values.reshape(np.shape(example))
+        return shaped if top else shaped.astype(np.asarray(example).dtype)[()]
+    keys = sorted(example) if isinstance(example, Mapping) else range(len(example))
+    ends = np.cumsum([sum(array.size for array in _arrays(example[key])) for key in keys])
+    pieces = zip(keys, np.split(values, ends[:-1]), strict=True)
+    items = {key: _shaped_like(example[key], piece, top=False) for key, piece in pieces}
+    return items if isinstance(example, Mapping) else tuple(items.values())
 
 
 def _has_accessors(simulator: Any) -> bool:

@@ -1,90 +1,145 @@
 """Play whole episodes with a policy, to evaluate it or to record demonstrations."""
 
-import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from copt.envs import EnvSpec, make_env
+from copt.envs import EnvSpec
+from copt.envs.simulators import EnvList, Simulator, Simulators
 from copt.envs.states import can_set_state, get_state
+from copt.errors import InputError
+from copt.rollout.loop import Observer, rollout
 
-Act = Callable[[np.ndarray], np.ndarray]
+Act = Callable[[Any], Any]
+"""A function from observations to actions, a `Policy`, or its bound `act`."""
 
-_idle_envs: dict[str, list[Any]] = {}
-"""The environments of the latest spec, kept because building one can cost more than an episode."""
+LOCK_STEP = 20
+"""The most episodes that are played at a time by default."""
 
 
 @dataclass(frozen=True)
 class Played:
-    obs: np.ndarray  # [T + 1, d]
-    action: np.ndarray  # [T, m] in the environment's units, or [T] if discrete
-    reward: np.ndarray  # [T]
+    """One episode of T steps."""
+
+    obs: np.ndarray
+    """[T + 1, d], packed."""
+    action: np.ndarray
+    """[T, m] in the environment's units, or [T] for one discrete choice."""
+    reward: np.ndarray
     terminated: bool
-    state: np.ndarray | None  # [T + 1, n]
+    state: np.ndarray | None
+    """[T + 1, n]: the simulator's states, if they were asked for and can be set again."""
     success: bool | None
+    """Whether any step reported success. None if no step reported anything."""
+    info: list[dict[str, Any]]
+    """The `info` of each step."""
 
 
 def episode_seed(seed: int, episode: int) -> int:
+    """The seed that `play` resets the environment with for one of its episodes."""
     return int(np.random.SeedSequence([seed, episode]).generate_state(1)[0])
 
 
 def play(
-    act: Act, spec: EnvSpec | str, episodes: int, seed: int, *, states: bool = False, batch: int | None = None
+    act: Act,
+    spec: EnvSpec | str,
+    episodes: int,
+    seed: int,
+    *,
+    states: bool = False,
+    batch: int | None = None,
+    raw: bool = False,
 ) -> list[Played]:
-    """Play `batch` episodes at a time (by default all) in lock step, with one call of `act` for each step.
+    """Play `episodes` episodes in an environment that is built for the purpose and closed afterwards.
 
-    Row i of what `act` gets is always episode i of the batch; an episode that has ended repeats its last observation.
-    `states` asks for simulator states, which are None where they could not be set again.
+    Args:
+        act: Gets packed observations [N, d] and returns N actions. Row i stays one episode, and repeats its last
+            observation once that has ended. If `act`, or the object that it is a method of, has `reset()`, that is
+            called before each batch of episodes.
+        spec: The environment.
+        episodes: How many to play.
+        seed: The same seed gives the same episodes, if the environment follows its seeds.
+        states: Whether to keep the simulator's states.
+        batch: The most episodes to play at a time. A user's own environment always plays one at a time.
+        raw: Give `act` one observation as the environment returned it, and take one action, as a scripted controller
+            needs.
     """
-    spec = EnvSpec(spec) if isinstance(spec, str) else spec
-    key = json.dumps(asdict(spec), sort_keys=True, default=repr)
-    envs = _idle_envs.pop(key, [])
-    batch = min(batch or episodes, episodes)
-    envs += [make_env(spec) for _ in range(batch - len(envs))]
-    states = states and can_set_state(envs[0])
-    seeds = [episode_seed(seed, episode) for episode in range(episodes)]
-    played = []
-    for start in range(0, episodes, batch):
-        played += _lock_step(act, envs, seeds[start : start + batch], states)
-    while _idle_envs:
-        for env in _idle_envs.popitem()[1]:
-            env.close()
-    _idle_envs[key] = envs
+    most = 1 if raw else min(batch or LOCK_STEP, episodes)
+    with Simulators(EnvSpec(spec) if isinstance(spec, str) else spec) as simulators:
+        seeds = [episode_seed(seed, episode) for episode in range(episodes)]
+        return play_in(simulators.for_episodes(most), act, seeds, states=states, batch=most, raw=raw)
+
+
+def play_in(
+    simulator: Simulator,
+    act: Act,
+    seeds: Sequence[int],
+    *,
+    states: bool = False,
+    batch: int | None = None,
+    raw: bool = False,
+    observer: Observer | None = None,
+) -> list[Played]:
+    """Play one episode for each of `seeds` in a simulator that stays open. The options are those of `play`."""
+    act = getattr(act, "act", act)
+    reset = getattr(getattr(act, "__self__", act), "reset", None)
+    states = states and isinstance(simulator, EnvList) and can_set_state(simulator.env)
+    played: list[Played] = []
+    while left := seeds[len(played) :]:
+        count = min(len(left), batch or simulator.size, simulator.size)
+        if isinstance(simulator, EnvList):
+            simulator.reset(range(count), left[:count])
+        else:
+            simulator.reset(range(simulator.size), np.resize(left, simulator.size).tolist())
+            if (simulator.obs[:count] == simulator.obs[0]).all():  # copies that ignore seeds may all run alike
+                count = 1
+        if reset:
+            reset()
+        played += _lock_step(simulator, act, count, states, raw, observer)
     return played
 
 
-def _lock_step(act: Act, envs: list[Any], seeds: list[int], states: bool) -> list[Played]:
-    obs = np.stack([env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=False)])
-    running = list(range(len(seeds)))
-    all_obs, all_actions = [obs], []
-    rewards: list[list[float]] = [[] for _ in running]
-    visited = [[get_state(envs[i])] if states else [] for i in running]
-    terminated = [False for _ in running]
-    success: list[bool | None] = [None for _ in running]
-    while running:
-        action, obs = np.array(act(obs)), obs.copy()
-        for i in running.copy():
-            obs[i], reward, terminated[i], truncated, _ = envs[i].step(action[i])
-            rewards[i].append(reward)
-            if envs[i].success is not None:
-                success[i] = success[i] or envs[i].success
+def _lock_step(
+    simulator: Any, act: Act, count: int, states: bool, raw: bool, observer: Observer | None
+) -> list[Played]:
+    """Play the episodes that have just started in the first `count` slots."""
+    running = np.arange(simulator.size) < count
+    seen, shape = simulator.obs[:count].copy(), simulator.env.spaces.action_shape
+    first, steps = seen.copy(), []
+    infos: list[list[dict[str, Any]]] = [[] for _ in seen]
+    visited = [[get_state(simulator.envs[slot])] if states else [] for slot in range(count)]
+
+    def choose(acting: np.ndarray) -> np.ndarray:
+        action = np.array([act(simulator.raw_obs(0))] if raw else act(seen.copy()))
+        if action.size != count * np.prod(shape, dtype=int):
+            raise InputError(f"The policy returned shape {action.shape} for {count} actions, each of shape {shape}.")
+        action = action.reshape(count, *shape)
+        return action if count == simulator.size else np.resize(action, (simulator.size, *shape))
+
+    for step in rollout(simulator, choose, lambda: running, observer):
+        ours = running[step.slots]
+        slots, _, action, next_obs, reward, terminated, truncated, success = (
+            step[:-1] if ours.all() else [column[ours] for column in step[:-1]]
+        )
+        steps.append((slots, action, next_obs, reward, terminated, success))
+        seen[slots] = next_obs
+        running[slots] = ~(terminated | truncated)
+        for slot in slots.tolist():
+            infos[slot].append(dict(step.info(slot)))
             if states:
-                visited[i].append(get_state(envs[i]))
-            if terminated[i] or truncated:
-                running.remove(i)
-        all_obs.append(obs)
-        all_actions.append(action)
-    obs, action = np.stack(all_obs, axis=1), np.stack(all_actions, axis=1)
+                visited[slot].append(get_state(simulator.envs[slot]))
+    slots, action, next_obs, reward, terminated, success = map(np.concatenate, zip(*steps, strict=True))
     return [
         Played(
-            obs=obs[i, : len(reward) + 1],
-            action=action[i, : len(reward)],
-            reward=np.array(reward),
-            terminated=terminated[i],
-            state=np.stack(visited[i]) if states else None,
-            success=success[i],
+            obs=np.concatenate([first[slot, None], next_obs[rows]]),
+            action=action[rows],
+            reward=reward[rows],
+            terminated=bool(terminated[rows][-1]),
+            state=np.stack(visited[slot]) if states else None,
+            success=None if success[rows].max() < 0 else bool(success[rows].max()),
+            info=infos[slot],
         )
-        for i, reward in enumerate(rewards)
+        for slot, rows in enumerate(slots == np.arange(count)[:, None])
     ]

@@ -1,11 +1,13 @@
-"""Recording how an environment behaves, so that resuming can notice that it has changed."""
+"""Short episodes with fixed actions, which show how an environment behaves and whether it has changed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from copt.envs import EnvSpec, make_env
 from copt.envs.flat import FlatEnv
+from copt.errors import InputError
 from copt.redaction import is_secret
 
 EPISODES, STEPS = 8, 8
@@ -16,11 +18,12 @@ NOISE_MARGIN = 4
 """A change must exceed this many times the widest range that copies of an unchanged environment showed."""
 
 
-def probe(env: FlatEnv, seed: int, steps: int = STEPS) -> list[np.ndarray]:
+def probe(env: FlatEnv, seed: int, meanwhile: Callable[[], object] = tuple) -> list[np.ndarray]:
     """The first observation, the last one and the return of a short episode with arbitrary but fixed actions."""
     first = last = env.reset(seed=seed)[0]
     total = 0.0
-    for action in probe_actions(env, seed, steps):
+    meanwhile()
+    for action in probe_actions(env, seed, STEPS):
         last, reward, terminated, truncated, _ = env.step(action)
         total += reward
         if terminated or truncated:
@@ -39,6 +42,46 @@ def probe_actions(env: FlatEnv, seed: int, steps: int) -> np.ndarray:
     return np.float32(low + (high - low) * rng.uniform(0.25, 0.75, (steps, len(low))))
 
 
+def repeats_itself(env: FlatEnv) -> bool:
+    """Whether the same seed and actions give the same episode again."""
+    return all(_same(probe(env, seed), probe(env, seed)) for seed in range(2))
+
+
+def is_shared(env: FlatEnv, repeats: bool) -> bool:
+    """Whether a second copy is impossible, is the same object, or moves this one, as with a global physics client."""
+    try:
+        other = make_env(env.env_spec)
+    except InputError:
+        return True
+    with other:
+        if other.unwrapped is env.unwrapped:
+            return True
+        return repeats and not _same(probe(env, 0), probe(env, 0, lambda: probe(other, 1)))
+
+
+def shows_success(env: FlatEnv) -> bool:
+    """Whether `info` says anything about success within one episode. It must, if the spec names the key."""
+    env.reset(seed=0)
+    keys: set[str] = set()
+    for action in probe_actions(env, 0, min(env.limit, 10_000)):
+        *_, terminated, truncated, info = env.step(action)
+        keys |= set(map(str, info))
+        if env.success is not None:
+            return True
+        if terminated or truncated:
+            break
+    if env.env_spec.success:
+        raise InputError(
+            f"env.success is {env.env_spec.success!r}, but a whole episode of {env.env_spec.id} had only the info keys "
+            f"{sorted(keys)}. Name one of these, or have the environment report False until it succeeds."
+        )
+    return False
+
+
+def _same(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+    return all(map(np.array_equal, first, second))
+
+
 def measure(spec: EnvSpec) -> dict[str, Any]:
     """Probe fresh copies of the environment, one at a time, and keep the range of what they showed."""
     outcomes: list[list[np.ndarray]] = []
@@ -50,7 +93,7 @@ def measure(spec: EnvSpec) -> dict[str, Any]:
             constants.append({(k, float(v)) for k, v in attributes if isinstance(v, float) and not is_secret(k)})
             episodes = [probe(env, seed) for seed in range(EPISODES)]
         outcomes.append([np.stack(column) for column in zip(*episodes, strict=True)])
-        repeats = repeats and all(map(np.array_equal, outcomes[0], outcomes[-1]))
+        repeats = repeats and _same(outcomes[0], outcomes[-1])
     spaces = env.spaces
     ranges = {
         name: [np.min(copies, 0).tolist(), np.max(copies, 0).tolist()]
