@@ -1,12 +1,10 @@
 """Random demonstrations of any size, in each binary format's layout."""
 
-import io
 import pickle
-import pickletools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import h5py
 import msgpack
@@ -18,8 +16,6 @@ from copt.demos.dataset import NOT_TERMINATED, Demos, Episodes
 from copt.demos.minari_export import write_minari
 
 OBS_DIM, ACTION_DIM = 17, 6
-MOST_PICKLED = 10**6
-"""Python takes a gigabyte and more than linear time to pickle a million small arrays, so larger files repeat a part."""
 
 
 def random_episodes(count: int, steps: int, uneven: bool = True) -> Episodes:
@@ -156,20 +152,13 @@ def _copt_ail(path: Path, data: Episodes) -> None:
     _pickle(path, [None, *(rows.reshape(len(data), -1, *rows.shape[1:]) for rows in columns)])
 
 
-def _repeating(data: Episodes) -> tuple[Episodes, int]:
-    """The episodes to pickle, and how many times they make up all the steps."""
-    times = 1 if len(data.action) <= MOST_PICKLED else len(data.action) * 10 // MOST_PICKLED
-    return data.take(np.arange(len(data) // times)), times
-
-
 def _rllib_steps(path: Path, data: Episodes, packed: bool) -> None:
     from ray.rllib.utils.compression import pack
 
     table = _table(_flat(data, action="actions", reward="rewards", last="truncateds", episode="eps_id"))
-    part, times = _repeating(data)
-    for name, rows in _flat(part, obs="obs", next_obs="new_obs").items():
+    for name, rows in _flat(data, obs="obs", next_obs="new_obs").items():
         cells = pa.array(map(pack, rows), pa.large_string()) if packed else _lists(rows)
-        table = table.append_column(name, pa.chunked_array([cells] * times))
+        table = table.append_column(name, cells)
     pq.write_table(table, path)
 
 
@@ -187,56 +176,9 @@ def _rllib_episodes(path: Path, data: Episodes) -> None:
     pq.write_table(pa.table({"item": pa.array(map(msgpack.packb, cells), pa.large_binary())}), path, 25)
 
 
-class _Splicer:
-    """Writes one pickle from pieces that share a memo. A repeated piece refers back to its first copy."""
-
-    def __init__(self, file: IO[bytes], protocol: int) -> None:
-        self._file, self._buffer = file, io.BytesIO()
-        self._pickler = pickle.Pickler(self._buffer, protocol)
-        # What all pieces share comes first, where no repeat has moved it. So do the memo's one-byte indices.
-        shared = np.ones(1, np.float32), np.float32(1), "obs", "actions", "rewards", "a", "b", *map(str, range(256))
-        file.write(self._piece(shared, pickle.TUPLE1))
-        self._count = len(self._pickler.memo.copy())
-
-    def _piece(self, value: Any, then: bytes) -> bytes:
-        """`value`, with the opcode `then` in place of STOP."""
-        start = self._buffer.tell()
-        self._pickler.dump(value)
-        return self._buffer.getbuffer()[start:-1].tobytes() + then
-
-    def write_list(self, items: Sequence[Any], times: int) -> None:
-        once = bytearray(b"".join(self._piece(item, pickle.APPEND) for item in items))
-        ops: Any = pickletools.genops(bytes(once) + pickle.STOP)
-        indices = np.array([at for op, _, at in ops if op.name == "LONG_BINPUT"], int)[:, None] + [1, 2, 3, 4]
-        self._file.write(pickle.EMPTY_LIST)
-        for _ in range(times):
-            numbers = np.arange(self._count, self._count + len(indices), dtype="<u4")
-            np.frombuffer(once, np.uint8)[indices] = numbers[:, None].view(np.uint8)
-            self._count += len(indices)
-            self._file.write(once)
-
-
-def _repeated_pickle(path: Path, tree: list | dict[str, list], times: int, protocol: int = 4) -> None:
-    """A list, or each list in a dict, `times` over."""
-    if times == 1:
-        return _pickle(path, tree, protocol)
-    with path.open("wb") as file:
-        splicer = _Splicer(file, protocol)
-        if isinstance(tree, list):
-            splicer.write_list(tree, times)
-        else:
-            file.write(pickle.MARK)
-            for name, column in tree.items():
-                file.write(pickle.UNICODE + name.encode() + b"\n")
-                splicer.write_list(column, times)
-            file.write(pickle.DICT)
-        file.write(pickle.STOP)
-
-
 def _step_lists(path: Path, data: Episodes, convert: Callable[[Any], list] = list) -> None:
-    part, times = _repeating(data)
-    columns = _dicts(part, all_obs="obs", action="actions", reward="rewards")
-    _repeated_pickle(path, [{name: convert(rows) for name, rows in one.items()} for one in columns], times)
+    columns = _dicts(data, all_obs="obs", action="actions", reward="rewards")
+    _pickle(path, [{name: convert(rows) for name, rows in one.items()} for one in columns])
 
 
 def _dict_observations(rows: np.ndarray) -> list[Any]:
@@ -245,17 +187,16 @@ def _dict_observations(rows: np.ndarray) -> list[Any]:
 
 def _iq_learn(path: Path, data: Episodes, protocol: int = 4) -> None:
     """A step's next state is the same object as the next step's state."""
-    part, times = _repeating(data)
-    obs = [tuple(one.obs) for one in part]
+    obs = [tuple(one.obs) for one in data]
     columns = {
         "states": [rows[:-1] for rows in obs],
         "next_states": [rows[1:] for rows in obs],
-        "actions": [tuple(one.action) for one in part],
-        "rewards": [tuple(one["reward"]) for one in _dicts(part, reward="reward")],
-        "dones": [tuple(one["last"].tolist()) for one in _dicts(part, last="last")],
-        "lengths": part.steps.tolist(),
+        "actions": [tuple(one.action) for one in data],
+        "rewards": [tuple(one["reward"]) for one in _dicts(data, reward="reward")],
+        "dones": [tuple(one["last"].tolist()) for one in _dicts(data, last="last")],
+        "lengths": data.steps.tolist(),
     }
-    _repeated_pickle(path, columns, times, protocol)
+    _pickle(path, columns, protocol)
 
 
 _STEPS = {"obs": "obs", "action": "actions", "reward": "rewards"}

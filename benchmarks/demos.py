@@ -26,7 +26,6 @@ def measure(quick: bool) -> dict[str, Any]:
     sizes = {"million": (1000, 1000)}
     if not quick:
         sizes |= {f"million_in_{steps}_step_episodes": (10**6 // steps, steps) for steps in (200, 50)}
-        sizes["ten_million"] = 10_000, 1000
     imports = {size: {name: run_case(name, *counts) for name in names} for size, counts in sizes.items()}
     return {"inspect_small": {name: run_case(name, 2, 100, "inspect") for name in names}, **imports}
 

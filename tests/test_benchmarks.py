@@ -2,13 +2,11 @@
 
 import json
 import os
-import pickle
 from importlib import import_module
 
 import numpy as np
 import pytest
 
-from benchmarks import demo_files
 from benchmarks.__main__ import names
 from benchmarks.demo_files import EVEN_ONLY, WRITERS, random_episodes
 from copt.demos.readers import read_demos
@@ -22,17 +20,6 @@ def test_each_file_reads_back(tmp_path, name):
     for read, written in zip(read_demos(tmp_path / "demos").episodes, data, strict=True):
         np.testing.assert_array_equal(read.action, written.action)
         np.testing.assert_array_equal(read.obs, written.obs[: max(len(read.obs), len(read.action))])
-
-
-@pytest.mark.parametrize("name", ["step_lists", "float_lists", "step_dicts", "iq_learn", "iq_learn_protocol_3"])
-def test_python_loads_a_spliced_pickle_as_we_do(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(demo_files, "MOST_PICKLED", 2000)
-    data, spliced, whole = random_episodes(40, 100), tmp_path / "spliced", tmp_path / "whole"
-    WRITERS[name](spliced, data)
-    whole.write_bytes(pickle.dumps(pickle.loads(spliced.read_bytes())))
-    demos = read_demos(spliced)
-    np.testing.assert_array_equal(demos.episodes.obs, np.tile(data.obs[:202], (20, 1)))
-    assert demos.digest() == read_demos(whole).digest()
 
 
 def test_copt_bench_times_training(capsys):
