@@ -7,9 +7,9 @@ from copt.core.optimisers import Optimiser, Rule
 
 def descend(rule, gradients, fuse=False):
     weight = torch.ones_like(gradients[0])
-    optimiser = Optimiser(rule, [weight])
+    optimiser = Optimiser(rule.kind, [weight])
     for gradient in gradients:
-        optimiser.step([gradient], fuse=fuse)
+        optimiser.step(rule, [gradient], fuse=fuse)
     return weight
 
 

@@ -37,7 +37,7 @@ def test_a_saved_policy_acts_the_same_and_within_bounds(method, tmp_path):
         (lambda path: (path / "policy.safetensors").write_bytes(b"\x80\x04"), "damaged"),
         (lambda path: (path / "policy.json").write_text("[" * 100_000), "damaged"),
         (lambda path: (path / "policy.json").unlink(), "holds no policy.json"),
-        (lambda path: edit(path / "policy.json", '"version": 1', '"version": 2'), "upgrade copt"),
+        (lambda path: edit(path / "policy.json", '"version": 2', '"version": 3'), "upgrade copt"),
         (lambda path: edit(path / "policy.json", '"width": 16', '"width": 1000000'), "do not match"),
     ],
 )

@@ -11,6 +11,7 @@ from toy_tasks import demonstrations, finish, slide, tiny, tiny_plan
 from copt.core.batch import Batch
 from copt.core.distributions import NoisyMode
 from copt.core.draws import Draws
+from copt.core.replay import ROLLOUTS
 from copt.core.steps import Context
 from copt.local import trainer_for
 from copt.methods.ppil import logistic_bellman
@@ -39,7 +40,7 @@ def pretrained(name, **settings):
     agent = plan.agent(torch.device("cpu"))
     while not agent.pretrain().pretrained:
         pass
-    return agent, agent.replay[torch.arange(agent.replay.demo_steps)[None]]
+    return agent, agent.replay[agent.replay.demo_index()]
 
 
 def truncated_log_density(policy, action):
@@ -49,7 +50,8 @@ def truncated_log_density(policy, action):
 
 def test_at_step_zero_the_papers_reward_is_log_pi_bc_over_m():
     agent, batch = pretrained("copt-ail-paper")
-    wide = agent.method.build(replace(agent.nets.architecture.spaces, low=(0.0,) * 3, high=(1.0,) * 3), [0])
+    spaces = replace(agent.nets.architecture.spaces, low=(0.0,) * 3, high=(1.0,) * 3)
+    wide = agent.method.build(agent.method.architecture(spaces), [0])
     agent.method.after_cloning(wide)
     for nets, action in ((agent.nets, batch.action), (wide, batch.action.expand(-1, -1, 3))):
         reward = agent.method.reward(nets, batch._replace(action=action)).detach()
@@ -62,7 +64,7 @@ def test_at_step_zero_the_papers_reward_is_log_pi_bc_over_m():
 )
 def test_pretraining_moves_just_the_networks_it_should(name, policy, reward):
     agent, _ = pretrained(name)
-    fresh = agent.method.build(agent.nets.architecture.spaces, [0])
+    fresh = agent.method.build(agent.nets.architecture, [0])
     for network, moved in (("policy", policy), ("density", reward), ("critic", 0), ("discriminator", 0)):
         before, after = (getattr(nets, network).layers[0].weight for nets in (fresh, agent.nets))
         assert before.equal(after) != bool(moved), network
@@ -128,7 +130,7 @@ def test_iq_learns_value_term_telescopes_on_an_exact_occupancy():
     bench = Bench("iq-learn", slide(discrete=True), **settings)
     start, loop, ones = torch.tensor([[[1.0, 0]]]), torch.tensor([[[-2.0, 0]]]), torch.ones(1, 4)
     obs, action = torch.cat([start, loop, loop, loop], 1), torch.eye(3)[[0] * 4][None]
-    batch = Batch(obs, action, loop.expand(1, 4, 2), 0 * ones, 0.75 * ones, 0 * ones, 0 * ones)
+    batch = Batch(obs, action, loop.expand(1, 4, 2), 0 * ones, 0.75 * ones, 0 * ones, ones, None)
     first_value = bench.method.value(bench.ctx(), bench.nets.critic, start).item()
     assert bench.method.critic_loss(bench.ctx(), batch).item() == pytest.approx(0.25 * first_value, abs=1e-6)
 
@@ -149,16 +151,17 @@ def test_ppil_on_expert_rows_at_kappa_zero_is_value_minus_q():
 def test_filter_without_resets_and_hype_without_expert_rows_are_both_moment_matching():
     matching = Bench("filter", expert_resets=0, rollouts_kept=10).agent.state()
     np.testing.assert_equal(Bench("hype", expert_share=0, rollouts_kept=10).agent.state(), matching)
-    assert not np.array_equal(Bench("filter", expert_resets=1).agent.state()["replay.0.0"], matching["replay.0.0"])
+    assert not np.array_equal(
+        Bench("filter", expert_resets=1).agent.state()["replay.0.0.steps"], matching["replay.0.0.steps"]
+    )
 
 
 def test_expert_resets_touch_neither_evaluation_nor_the_rewards_rollouts():
     far = demonstrations(slide(start=(50.0, 51.0)))
     plan = tiny_plan([tiny("filter", expert_resets=1, scale_inputs=False)], spec=slide(start=(0.0, 0.0)), demos=far)
     trainer = finish(trainer_for(plan))
-    state = trainer.learner.state()
-    assert state["replay.0.0"][:, 0].min() > 30
-    assert state["replay.1.0"][:, 0].max() < 5
+    assert trainer.learner.replay.rows().obs[:, 0].min() > 30
+    assert trainer.learner.replay.rows(ring=ROLLOUTS).obs[:, 0].max() < 5
     assert trainer.evaluations[0][0]["mean_return"] > 0  # paid only near the normal start
 
 
@@ -177,7 +180,7 @@ def test_changing_the_cost_relabels_rows_already_stored():
 def test_the_absorbing_state_is_worth_its_reward_for_ever():
     bench = Bench("dac", slide(cliff=1.0), gamma=0.9)
     replay = bench.agent.replay
-    index = replay.starts[0, 0] + torch.arange(int(replay.written[0, 0]))[None]
+    index = replay.policy_index(torch.linspace(0, 0.999, 200)[None])
     absorbed = replay[index].obs[..., -1] > 0
     target = bench.method.td_target(bench.ctx(), bench.method.label(bench.ctx(), index))
     assert absorbed.any()
@@ -186,6 +189,7 @@ def test_the_absorbing_state_is_worth_its_reward_for_ever():
 
 def test_sqil_pays_by_source_alone_and_its_values_stay_in_range():
     bench = Bench("sqil-paper", slide(), alpha=0, gamma=0.5, updates_per_step=5, critic_rate=1e-2, tau=0.1)
+    bench.agent.replay.clear()
     bench.agent.replay.add(rows_of(bench.plan.demos))
     batch = bench.batch()
     assert batch.reward[0].tolist() == [1] * 8 + [0] * 8
@@ -222,8 +226,10 @@ def test_csils_reward_is_zero_for_a_uniform_density_and_its_soft_optimum_is_that
 def test_drq_sums_three_rewards_within_an_episode_and_halves_its_noise_on_schedule():
     bench = Bench("expert-paper", slide(), noise_steps=1000)
     replay = bench.agent.replay
-    index = replay.starts[0, 0] + torch.arange(20)[None]
-    replay.table[:, -4] = 1
+    replay.clear()
+    episode = rows_of(demonstrations(slide(), 1))
+    replay.add(episode._replace(reward=episode.reward + 1))
+    index = replay.policy_index((torch.arange(20)[None] + 0.5) / 20)
     np.testing.assert_allclose(bench.method.label(bench.ctx(), index).reward[0], [2.9701] * 18 + [1.99, 1], rtol=1e-6)
     bench.method.lower_noise(bench.ctx(updates=125))
     assert bench.nets.policy.std.item() == pytest.approx(0.55)

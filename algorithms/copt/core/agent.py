@@ -5,21 +5,26 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from math import lcm
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from copt import migrations
+from copt.core.architecture import Architecture
 from copt.core.batch import Batch, Rows
 from copt.core.draws import Draws
+from copt.core.kernels import Kernel, failure_cause
 from copt.core.method import Method
 from copt.core.optimisers import Optimiser
-from copt.core.programs import Batches, Block, Kernel, Loop, fast_maths
+from copt.core.policy import Policy
+from copt.core.programs import Batches, Block, Loop, fast_maths
 from copt.core.replay import REPLAY, ROLLOUTS, Replay
 from copt.core.scaling import Scaling
 from copt.core.schedule import Schedule
 from copt.core.steps import Context, Networks, Step
+from copt.core.stored import Weights
 from copt.errors import InputError
 from copt.spaces import Spaces
 
@@ -29,17 +34,20 @@ COMPILED_PRETRAINING = 50_000
 """Shorter pretraining is over before compiling it would pay."""
 THREADED_PRODUCT = 1 << 22
 """Layers with fewer multiplications gain little from threads, and crawl when a thread waits for a busy core."""
-
-Weights = dict[str, np.ndarray]
+STATE_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Run:
+    """One training run: a method with its hyperparameters, and a seed."""
+
     method: Method
     seed: int
 
 
-class Progress(NamedTuple):
+class LearnerStatus(NamedTuple):
+    """Where an agent stands after a call."""
+
     updates: int
     pretrain_updates: int
     pretrained: bool
@@ -49,14 +57,26 @@ class Progress(NamedTuple):
     """The latest of each step, [runs]."""
     concurrent: bool
     """Whether `learn` now spends its time outside Python, so that another thread can sample meanwhile."""
+    notices: tuple[str, ...] = ()
+    """What the user should be told, such as that compiling failed."""
 
 
 @dataclass(frozen=True)
-class Team:
+class Replica:
     """This learner's place among several that hold the same weights and rows, and draw different batches."""
 
     rank: int
     average: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+Progress, Team = LearnerStatus, Replica  # TRANSITION
+
+
+class SavedReward(Protocol):
+    """What an agent reads of a `LearnedReward`."""
+
+    method: Method
+    nets: Networks
 
 
 def period_of(steps: Sequence[Step]) -> int:
@@ -65,6 +85,8 @@ def period_of(steps: Sequence[Step]) -> int:
 
 
 class Agent:
+    """The networks, optimisers and replay of a stack of runs, which differ only in seed and scalar hyperparameters."""
+
     def __init__(
         self,
         runs: Sequence[Run],
@@ -73,26 +95,39 @@ class Agent:
         *,
         env_steps: int,
         device: torch.device | str = "cpu",
-        compile: bool = False,
+        compile: bool | Literal["auto"] = False,
+        architecture: Architecture | None = None,
         nets: Networks | None = None,
-        team: Team | None = None,
+        replica: Replica | None = None,
+        team: Replica | None = None,  # TRANSITION
     ) -> None:
-        """`env_steps` only bounds the replay. `nets`, if given, come from the method's `build`."""
-        self.runs, self.team, self.device = runs, team, torch.device(device)
-        self.compile = compile and team is None
-        self.capture = self.device.type == "cuda" and team is None
+        """`env_steps` only bounds the replay. `nets`, if given, come from the method's `build`.
+
+        If compiling fails, `compile="auto"` goes on without it and leaves a notice, and `True` raises.
+        """
+        replica = replica or team  # TRANSITION
+        self.runs, self.replica, self.device = runs, replica, torch.device(device)
+        self.compile = replica is None and compile
+        self.capture = self.device.type == "cuda" and replica is None
+        self.notices: list[str] = []
         first = runs[0].method
         self.method = method = first.stack([run.method for run in runs], self.device)
         self.one_thread = len(runs) * first.batch_size * max(first.width, first.policy_width) ** 2 < THREADED_PRODUCT
         self.spare_core = self.device.type == "cpu" and self.one_thread and torch.get_num_threads() > 1
         self.schedule = Schedule(first)
-        self.nets = (nets or first.build(spaces, [run.seed for run in runs])).to(self.device)
-        self.scaling = Scaling(self.nets.architecture)
-        if demos is not None and first.scale_inputs:
-            self.scaling.fit(torch.from_numpy(demos.obs), first.scale_floor)
-        most = env_steps * (1 + self.nets.architecture.absorbing) * first.interacts
-        capacities = [max(1, min(size, most)) for size in (first.replay_size, first.reward_cycle[2])]
-        self.replay = Replay(self.scaling, demos, len(runs), capacities, self.device)
+        nets = nets or first.build(architecture or first.architecture(spaces, demos), [run.seed for run in runs])
+        self.nets = nets.to(self.device)
+        self.scaling = Scaling(nets.architecture).to(self.device)
+        self.replay = Replay(
+            self.scaling,
+            demos,
+            runs=len(runs),
+            capacities=(first.replay_size, first.reward_cycle[2]),
+            env_steps=env_steps * first.interacts,
+            device=self.device,
+        )
+        if demos is not None:
+            self._fit_scaling(first)
 
         self.phases, self.steps, self.cycle_steps = method.pretraining(), method.steps(), method.cycle_steps()
         self.period = period_of(self.steps)
@@ -100,19 +135,49 @@ class Agent:
         learning = [step for step in declared if step.moves]
         self.optimisers = nn.ModuleDict(
             {
-                f"{step.name}-{name}": Optimiser(rule, list(getattr(self.nets, name).parameters()))
+                f"{step.name}-{name}": Optimiser(rule.kind, list(getattr(self.nets, name).parameters()))
                 for step in learning
                 for name, rule in step.moves.items()
             }
         )
         self.losses = {step.name: torch.zeros(len(runs), device=self.device) for step in learning}
         self.clock = torch.zeros((), dtype=torch.int64, device=self.device)
-        self.counts = dict.fromkeys(("pretrain_updates", "updates", "cycles", "env_steps"), 0)
+        self.counts = dict.fromkeys(("pretrain_updates", "pretrain_skipped", "updates", "cycles", "env_steps"), 0)
         self._phase_loops: dict[int, Loop] = {}
+
+    def _fit_scaling(self, method: Method) -> None:
+        replay, index = self.replay, self.replay.demo_index()[0]
+        obs = replay.stored(replay.before(index)).obs
+        if method.scale_inputs:
+            self.scaling.encoder.fit(obs.contiguous(), method.scale_floor)
+        if self.scaling.actions.relative:
+            self.scaling.actions.fit(replay.stored(replay.onward(index, method.chunk)).action, obs)
+
+    @torch.no_grad()
+    def adopt(self, policy: Policy, reward: SavedReward | None = None) -> None:
+        """Start every run from a saved policy with its scaling, and from its reward if that is this method's kind.
+
+        A method that interacts then skips cloning, which would undo what the policy has learned since it was cloned.
+        """
+        method, architecture = self.runs[0].method, self.nets.architecture
+        if method.architecture_from(policy.architecture, architecture.spaces) != architecture:
+            raise InputError("The policy to start from reads other features than this agent. Use its architecture.")
+        self.scaling.load_state_dict(policy.scaling.state_dict())
+        _copy_to_each_run(self.nets.policy, policy.actor)
+        self.method.after_adopting(self.nets)
+        if reward is not None and method.reward_networks:
+            pairs = [(getattr(self.nets, name), getattr(reward.nets, name, None)) for name in method.reward_networks]
+            if type(reward.method) is type(method) and all(_shapes(ours) == _shapes(theirs) for ours, theirs in pairs):
+                for ours, theirs in pairs:
+                    _copy_to_each_run(ours, theirs)
+            else:
+                self.notices.append("The saved reward is of another method or width, so only the policy was taken.")
+        if method.interacts and self.phases and self.phases[0].steps[0].name == "cloning":
+            self.counts["pretrain_updates"] = self.counts["pretrain_skipped"] = self.phases[0].count
 
     # Learning
 
-    def pretrain(self) -> Progress:
+    def pretrain(self) -> LearnerStatus:
         """Advance pretraining by one stride."""
         done = self.counts["pretrain_updates"]
         for index, phase in enumerate(self.phases):
@@ -121,8 +186,7 @@ class Agent:
                 count = min(-(-PRETRAIN_STRIDE // period) * period, phase.count - done)
                 with fast_maths(one_thread=self.one_thread):
                     if index not in self._phase_loops:
-                        compile = self.compile and phase.count >= COMPILED_PRETRAINING
-                        self._phase_loops = {index: self._loop(f"phase {index}", phase.steps, compile)}
+                        self._phase_loops = {index: self._phase_loop(index)}
                     self._phase_loops[index].run(done // period, -(-count // period))
                 self.counts["pretrain_updates"] += count
                 if done + count == phase.count:
@@ -131,7 +195,7 @@ class Agent:
             done -= phase.count
         return self.progress()
 
-    def learn(self, rows: Rows, env_steps: int) -> Progress:
+    def learn(self, rows: Rows, env_steps: int) -> LearnerStatus:
         """Store one round, which brings each run to `env_steps`, and take every update that is then due."""
         counts, schedule = self.counts, self.schedule
         self.replay.add(rows, ROLLOUTS if schedule.for_reward(counts["env_steps"]) else REPLAY)
@@ -150,18 +214,35 @@ class Agent:
                 self._update_loop.run(self.counts["updates"] // self.period, blocks)
             self.counts["updates"] += blocks * self.period
 
+    def _phase_loop(self, index: int) -> Loop:
+        long = self.phases[index].count >= COMPILED_PRETRAINING
+        return self._fastest_loop(f"phase {index}", lambda method: method.pretraining()[index].steps, long)
+
     @cached_property
     def _update_loop(self) -> Loop:
-        return self._loop("updates", self.steps, self.compile)
+        return self._fastest_loop("updates", lambda method: method.steps(), True)
 
     @cached_property
     def _cycle_loop(self) -> Loop:
-        return self._loop("cycles", self.cycle_steps, compile=False)
+        return self._loop("cycles", self.method, self.cycle_steps, compile=False)
 
-    def _loop(self, name: str, steps: Sequence[Step], compile: bool) -> Loop:
+    def _fastest_loop(self, name: str, steps_of: Callable[[Method], Sequence[Step]], worth_compiling: bool) -> Loop:
+        if self.compile and worth_compiling:
+            try:
+                traced = self.runs[0].method.stack([run.method for run in self.runs], self.device, traced=True)
+                return self._loop(name, traced, steps_of(traced), compile=True)
+            except Exception as error:  # a fault of the method's own comes up again in the plain loop
+                if self.compile != "auto":
+                    error.add_note(f"Compiling failed: {failure_cause(error)} Set compile to false to run without it.")
+                    raise
+                self.compile = False
+                self.notices.append(f"Compiling failed, so updates run more slowly without it: {failure_cause(error)}")
+        return self._loop(name, self.method, steps_of(self.method), compile=False)
+
+    def _loop(self, name: str, method: Method, steps: Sequence[Step], *, compile: bool) -> Loop:
         period, counted = period_of(steps), any(step.name == "critic" for step in steps)
         changes = list(self._tensors().values())
-        hyperparameters = [value for value in vars(self.method).values() if isinstance(value, Tensor)]
+        hyperparameters = [value for value in vars(method).values() if isinstance(value, Tensor)]
         hyperparameters += [
             value
             for step in steps
@@ -169,18 +250,10 @@ class Agent:
             for value in (rule.rate, rule.weight_decay)
             if isinstance(value, Tensor)
         ]
-        read = (
-            *changes,
-            *self.nets.buffers(),
-            *hyperparameters,
-            self.replay.table,
-            self.replay.episodes,
-            self.replay.starts,
-            self.replay.fill,
-        )
-        state = list({id(tensor): tensor for tensor in read}.values())
-        kernels = {step.name: Kernel(partial(self._take, step, not compile), state) for step in steps}
-        draw = Kernel(partial(self._draw, period), state)
+        read = (*changes, *self.nets.buffers(), *hyperparameters, *self.replay.tensors)
+        state, tables = list({id(tensor): tensor for tensor in read}.values()), self.replay.tables
+        kernels = {step.name: Kernel(partial(self._take, step, not compile), state, tables) for step in steps}
+        draw = Kernel(partial(self._draw, method, period), state, tables)
 
         def label(draws: Draws) -> Batches:
             columns = draw(draws) if any(step.on_batch for step in steps) else ()
@@ -196,7 +269,7 @@ class Agent:
             if counted and not beside:
                 self.clock.add_(period)
 
-        keys = [(run.seed, name, self.team.rank if self.team else 0) for run in self.runs]
+        keys = [(run.seed, name, self.replica.rank if self.replica else 0) for run in self.runs]
         compiled = [draw, *kernels.values()] if compile else []
         block = Block(label, partial(lane, True), partial(lane, False))
         loop = Loop(block, keys, changes=changes, compiled=compiled, capture=self.capture)
@@ -208,9 +281,9 @@ class Agent:
         return loop
 
     @torch.no_grad()
-    def _draw(self, batches: int, draws: Draws) -> list[Tensor]:
+    def _draw(self, method: Method, batches: int, draws: Draws) -> list[Tensor]:
         """Draw and label a whole block at once. Each column is [batches, runs, B, ...]."""
-        batch = self.method.draw(Context(self.nets, self.replay, draws, self.clock), batches)
+        batch = method.draw(Context(self.nets, self.replay, draws, self.clock), batches)
         return [column.unflatten(1, (batches, -1)).transpose(0, 1).contiguous() for column in batch]
 
     def _take(self, step: Step, fuse: bool, draws: Draws, *columns: Tensor) -> None:
@@ -224,22 +297,24 @@ class Agent:
             optimisers: list[Any] = [self.optimisers[f"{step.name}-{name}"] for name in step.moves]
             weights = [weight for optimiser in optimisers for weight in optimiser.weights]
             gradients = torch.autograd.grad(loss.sum(), weights, materialize_grads=True)
-        remaining = iter(self.team.average(gradients) if self.team else gradients)
-        for optimiser in optimisers:
-            optimiser.step([next(remaining) for _ in optimiser.weights], fuse=fuse)
+        remaining = iter(self.replica.average(gradients) if self.replica else gradients)
+        for optimiser, rule in zip(optimisers, step.moves.values(), strict=True):
+            optimiser.step(rule, [next(remaining) for _ in optimiser.weights], fuse=fuse)
         self.losses[step.name].copy_(loss.detach())
 
     # State
 
-    def progress(self) -> Progress:
+    def progress(self) -> LearnerStatus:
+        """The counts, the exploring actor's weights and the latest losses. It waits for the device."""
         pretrained = self.counts["pretrain_updates"] == sum(phase.count for phase in self.phases)
-        return Progress(
+        return LearnerStatus(
             int(self.clock),
-            self.counts["pretrain_updates"],
+            self.counts["pretrain_updates"] - self.counts["pretrain_skipped"],
             pretrained,
             self.weights("policy")["policy"],
             _to_numpy(self.losses),
-            "_update_loop" in vars(self) and (self.capture or (self.compile and self.spare_core)),
+            "_update_loop" in vars(self) and (self.capture or (bool(self.compile) and self.spare_core)),
+            tuple(self.notices),
         )
 
     def weights(self, *names: str) -> dict[str, Weights]:
@@ -258,21 +333,45 @@ class Agent:
         }
 
     def state(self) -> Weights:
-        replay = {f"replay.{key}": value for key, value in self.replay.state_dict().items()}
-        tensors = self._tensors() | replay | {f"counts.{key}": torch.tensor(n) for key, n in self.counts.items()}
-        return _to_numpy(tensors)
+        """All that training needs to go on, the scaling included, but not the demonstrations."""
+        tensors = self._tensors() | self.scaling.state_dict(prefix="scaling.")
+        numbers = {"version": STATE_VERSION} | {f"counts.{key}": count for key, count in self.counts.items()}
+        replay = {f"replay.{key}": value for key, value in self.replay.state().items()}
+        return _to_numpy(tensors) | replay | {key: np.array(number) for key, number in numbers.items()}
 
     def load_state(self, state: Weights) -> None:
-        """Copies in place, so compiled kernels and graphs stay valid."""
-        for key, tensor in self._tensors().items():
+        """Copies in place, so compiled kernels and graphs stay valid.
+
+        A version 1 state has no scaling, so it must be loaded beside the demonstrations that it was trained on.
+        """
+        version = state["version"].item() if "version" in state else 1
+        if version > STATE_VERSION:
+            raise InputError(f"The checkpoint has format version {version}; upgrade copt to read it.")
+        tensors = self._tensors() | (self.scaling.state_dict(prefix="scaling.") if version > 1 else {})
+        for key, tensor in tensors.items():
             if key not in state or state[key].shape != tensor.shape:
                 raise InputError(
                     f"The checkpoint does not fit these settings: its {key} differs. Use its own settings."
                 )
+        for key, tensor in tensors.items():
             tensor.detach().copy_(torch.tensor(state[key]))
-        replay = {key.removeprefix("replay."): value for key, value in state.items() if key.startswith("replay.")}
-        self.replay.load_state_dict({key: torch.tensor(value) for key, value in replay.items()})
-        self.counts = {key: state[f"counts.{key}"].item() for key in self.counts}
+        if version == 1:
+            self.replay.clear()
+            for ring, rows in migrations.replay_from_version_1(state, self.scaling):
+                self.replay.add(rows, ring)
+        else:
+            replay = {key.removeprefix("replay."): value for key, value in state.items() if key.startswith("replay.")}
+            self.replay.load_state(replay)
+        self.counts = {key: state.get(f"counts.{key}", np.array(0)).item() for key in self.counts}
+
+
+def _shapes(network: Any) -> list[torch.Size]:
+    return [weight.shape[1:] for weight in network.parameters()]
+
+
+def _copy_to_each_run(stacked: nn.Module, single: Any) -> None:
+    for ours, theirs in zip(stacked.parameters(), single.parameters(), strict=True):
+        ours.unflatten(0, (-1, len(theirs))).copy_(theirs)
 
 
 def _touched(kernels: Sequence[Kernel]) -> set[int]:

@@ -7,9 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ABSORBED = 10.0
-"""The absorbing state's flag. It lies far from every real state, so that no gradient penalty blurs the two."""
-
 
 class _Columns(NamedTuple):
     obs: np.ndarray
@@ -35,14 +32,20 @@ class Rows(_Columns):
 
     @staticmethod
     def join(parts: "Sequence[Rows]") -> "Rows":
+        """The rows of `parts`, one after another."""
         return Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
     def take(self, index: np.ndarray) -> "Rows":
+        """The rows that `index` selects."""
         return Rows(*(column[index] for column in self))
 
 
 class Batch(NamedTuple):
-    """Scaled transitions. Vectors are [runs, B, width] and numbers [runs, B]."""
+    """Encoded windows of steps. Vectors are [runs, B, width] and numbers [runs, B].
+
+    `obs` holds the history up to the window's start, `action` its first chunk of actions, and `next_obs` the history
+    up to its end. Without history, chunks and n-step returns, a window is one transition.
+    """
 
     obs: Tensor
     action: Tensor
@@ -52,8 +55,10 @@ class Batch(NamedTuple):
     """What the value of `next_obs` is multiplied by. Stored rows hold 1, or 0 after a termination."""
     expert: Tensor
     """1 on rows from the demonstrations, else 0."""
-    ahead: Tensor
-    """How many of the following stored rows continue this one."""
+    steps: Tensor
+    """The steps from `obs` to `next_obs`. They are fewer than were asked for where the stored episode ends."""
+    index: Tensor  # type: ignore[assignment]
+    """Where the window starts in the replay."""
 
     @property
     def pair(self) -> Tensor:

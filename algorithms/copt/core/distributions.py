@@ -4,6 +4,7 @@ Each turns uniforms into actions, so gradients pass through a sample and the cal
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import log, pi
 
@@ -18,6 +19,8 @@ EDGE = 1 - 1e-6
 
 
 class Distribution(ABC):
+    """A policy at a batch of observations. `logits` is its mode before tanh or argmax."""
+
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
 
@@ -32,7 +35,8 @@ class Distribution(ABC):
         return self.mode
 
     @abstractmethod
-    def log_prob(self, action: Tensor) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor:
+        """log π of each row's action."""
 
     @abstractmethod
     def rsample(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,22 +119,33 @@ class NoisyMode(Distribution):
 
 
 class Categorical(Distribution):
-    """One of m choices. Critics are linear in the one-hot action, so expectations are exact and need no sample."""
+    """One choice in each of `branches`, independently; by default there is one branch.
+
+    Critics are linear in the one-hot action, so expectations are exact and need no sample.
+    """
+
+    def __init__(self, logits: Tensor, branches: Sequence[int] = ()) -> None:
+        super().__init__(logits)
+        self.branches = list(branches or logits.shape[-1:])
+
+    def _each(self, function: Callable[..., Tensor], *vectors: Tensor) -> Tensor:
+        """`function` of each branch's columns, laid side by side again."""
+        if len(self.branches) == 1:
+            return function(*vectors)
+        return torch.cat(list(map(function, *(vector.split(self.branches, -1) for vector in vectors))), -1)
 
     @cached_property
     def log_probs(self) -> Tensor:
-        return self.logits.log_softmax(-1)
+        """log π of every choice."""
+        return self._each(lambda logits: logits.log_softmax(-1), self.logits)
 
     @cached_property
     def mode(self) -> Tensor:
-        return self._one_hot(self.logits.argmax(-1, keepdim=True))
+        return self._each(lambda logits: _one_hot(logits.argmax(-1, keepdim=True), logits), self.logits)
 
     @property
     def soft_mode(self) -> Tensor:
         return self.log_probs.exp()
-
-    def _one_hot(self, index: Tensor) -> Tensor:
-        return (index == torch.arange(self.logits.shape[-1], device=index.device)).to(self.logits.dtype)
 
     def log_prob(self, action: Tensor) -> Tensor:
         return (action * self.log_probs).sum(-1)
@@ -140,4 +155,11 @@ class Categorical(Distribution):
         return probs, self.log_prob(probs)
 
     def sample(self, uniform: Tensor) -> Tensor:
-        return self._one_hot((self.soft_mode.cumsum(-1)[..., :-1] <= uniform[..., :1]).sum(-1, keepdim=True))
+        def choose(probs: Tensor, uniform: Tensor) -> Tensor:
+            return _one_hot((probs.cumsum(-1)[..., :-1] <= uniform[..., :1]).sum(-1, keepdim=True), probs)
+
+        return self._each(choose, self.soft_mode, uniform)
+
+
+def _one_hot(index: Tensor, like: Tensor) -> Tensor:
+    return (index == torch.arange(like.shape[-1], device=index.device)).to(like.dtype)

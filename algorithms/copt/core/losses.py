@@ -36,12 +36,21 @@ def n_step_return(rewards: Tensor, length: Tensor, gamma: PerRun) -> Tensor:
     return (rewards * per_row(per_row(gamma)) ** delay * (delay < length[..., None])).sum(-1)
 
 
+def discounted_steps(length: Tensor, gamma: PerRun) -> Tensor:
+    """Σ_{i < length} γ^i: what a reward of 1 a step is worth over a window."""
+    log_gamma = _log_gamma(gamma, length)
+    return torch.expm1(length * log_gamma) / torch.expm1(log_gamma)
+
+
+def _log_gamma(gamma: PerRun, like: Tensor) -> Tensor:
+    return (per_row(gamma) + torch.zeros_like(like)).clamp(min=1e-30).log()
+
+
 def sample_delay(uniform: Tensor, length: Tensor, gamma: PerRun) -> tuple[Tensor, Tensor]:
     """(i, w) with E[w·r_i] = Σ_{i < length} γ^i r_i: i is drawn in proportion to γ^i, and w is Σ γ^i."""
-    log_gamma = (per_row(gamma) + torch.zeros_like(length)).clamp(min=1e-30).log()
-    mass = -torch.expm1(length * log_gamma)
-    delay = torch.minimum((-uniform * mass).log1p() / log_gamma, length - 1)
-    return delay.long(), mass / -torch.expm1(log_gamma)
+    log_gamma = _log_gamma(gamma, length)
+    delay = torch.minimum((uniform * torch.expm1(length * log_gamma)).log1p() / log_gamma, length - 1)
+    return delay.long(), discounted_steps(length, gamma)
 
 
 def density_reward_loss(expert_reward: Tensor, policy_reward: Tensor, beta: PerRun, floor: float) -> Tensor:

@@ -1,27 +1,57 @@
 """The method that all others derive from: soft actor-critic on whatever `reward` returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from copt.core.batch import Batch
+from copt.core.actions import tracked_columns
+from copt.core.batch import Batch, Rows
 from copt.core.distributions import Distribution
+from copt.core.encoder import EncoderSettings
+from copt.core.heads import HeadSettings
+from copt.core.hyperparameters import (
+    ActorSettings,
+    CloningSettings,
+    CriticSettings,
+    InteractionSettings,
+    NetworkSettings,
+)
 from copt.core.layers import initialise
-from copt.core.losses import PerRun, masked_mean, per_row, sample_delay, squared_error, td_loss
+from copt.core.losses import PerRun, discounted_steps, masked_mean, per_row, sample_delay, squared_error, td_loss
 from copt.core.networks import Architecture, Constant, Critic
 from copt.core.optimisers import Rule, track
-from copt.core.settings import Settings, used
+from copt.core.settings import used
 from copt.core.steps import Context, Networks, Phase, Step
 from copt.errors import InputError
 from copt.spaces import Spaces
 
+_SET_BY = {
+    "width": "policy_width",
+    "head": "policy_head",
+    "trunk": "policy_trunk",
+    "layer_norm": "layer_norm",
+    "compress": "scale_inputs",
+    "absorbing": "absorbing",
+    "history": "history",
+    "chunk": "chunk",
+}
+"""The hyperparameter behind each field of an `Architecture`."""
+
+
+def _layout(spaces: Spaces) -> str:
+    parts = ", ".join(f"{part.name} ({part.width})" for part in spaces.parts if part.name)
+    actions = f"from {spaces.low} to {spaces.high}" if spaces.low else f"of {spaces.choices or spaces.branches} choices"
+    return f"the observations {parts or f'of {spaces.obs_dim} values'} and actions {actions}"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Method(Settings):
+class Method(
+    InteractionSettings, ActorSettings, CriticSettings, CloningSettings, HeadSettings, EncoderSettings, NetworkSettings
+):
     """Override what differs. The agent runs the declared steps and never asks which method it has."""
 
     needs_demos: ClassVar[bool] = True
@@ -33,6 +63,7 @@ class Method(Settings):
 
     @property
     def interacts(self) -> bool:
+        """Whether the method takes steps in the environment at all."""
         return True
 
     @property
@@ -47,6 +78,8 @@ class Method(Settings):
                 f"{self.name} starts episodes at expert states, but the demonstrations hold no simulator states or the "
                 "environment cannot be set to one. Record them with `copt demos record`, or set expert_resets=0."
             )
+        if self.relative_actions and (spaces.discrete or not self.needs_demos):
+            raise InputError("relative_actions needs continuous actions and demonstrations of them. Switch it off.")
         if spaces.discrete and self.policy_head == "noisy":
             raise InputError(f"{self.name} adds noise to continuous actions, but these are discrete. Use `expert`.")
 
@@ -57,13 +90,16 @@ class Method(Settings):
     def bytes_per_run(self, spaces: Spaces, env_steps: int) -> int:
         """A generous estimate of the learner's memory: replay, weights with their optimisers, and activations."""
         width = max(self.width, self.policy_width)
-        rows = min(self.replay_size, env_steps) * (2 * spaces.obs_dim + spaces.action_dim + 6)
-        weights = 6 * (self.critics + 4) * width * (width + 2 * spaces.obs_dim)
+        rows = 2 * min(self.replay_size, env_steps) * (spaces.obs_dim + spaces.action_dim + 12)
+        ends = 2 * self.history * spaces.obs_dim + 2 * self.chunk * spaces.action_dim
+        weights = 6 * (self.critics + 4) * width * (width + ends)
         return 4 * (rows + weights + 40 * (self.critics + self.n_step) * self.batch_size * width)
 
     # Networks
 
-    def architecture(self, spaces: Spaces) -> Architecture:
+    def architecture(self, spaces: Spaces, demos: Rows | None = None) -> Architecture:
+        """The networks' shapes. What is chosen from the demonstrations is left out if there are none."""
+        relative = self.relative_actions and demos is not None
         return Architecture(
             spaces=spaces,
             width=self.policy_width or self.width,
@@ -72,12 +108,37 @@ class Method(Settings):
             layer_norm=self.layer_norm,
             compress=self.scale_inputs,
             absorbing=self.absorbing and spaces.terminates,
+            history=self.history,
+            chunk=self.chunk,
+            anchors=tracked_columns(demos.obs, demos.action) if relative and demos else (),
         )
 
+    def architecture_from(self, saved: Architecture, spaces: Spaces) -> Architecture:
+        """A saved policy's architecture, for a run that starts from it. Settings that contradict it are refused."""
+        theirs = replace(saved.spaces, parts=saved.spaces.parts or spaces.parts, terminates=spaces.terminates)
+        if _layout(theirs) != _layout(spaces):
+            raise InputError(
+                f"The policy to start from was made for {_layout(theirs)}, but the environment has {_layout(spaces)}."
+            )
+        own = self.architecture(spaces)
+        needed = {
+            key: getattr(saved, field) for field, key in _SET_BY.items() if vars(saved)[field] != vars(own)[field]
+        }
+        if self.relative_actions != bool(saved.anchors):
+            needed["relative_actions"] = bool(saved.anchors)
+        if not spaces.terminates:  # the flag is an input that stays 0
+            needed.pop("absorbing", None)
+        if needed:
+            settings = " ".join(f"hyperparameters.{key}={str(value).lower()}" for key, value in needed.items())
+            raise InputError(f"The policy to start from has another network than this run would. Set {settings}.")
+        return replace(saved, spaces=spaces)
+
     def critic(self, runs: int, architecture: Architecture) -> nn.Module:
+        """A critic network, of which the target is a second one."""
         return Critic(runs, architecture, width=self.width, heads=self.critics, normed=2 * self.layer_norm)
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
+        """Every network of the method, by the name under which `ctx.nets` has it."""
         nets = {"policy": architecture.actor(runs), "critic": self.critic(runs, architecture)}
         if used(self.tau):
             nets["target"] = self.critic(runs, architecture)
@@ -87,8 +148,10 @@ class Method(Settings):
             nets["log_alpha"] = Constant(runs)
         return nets
 
-    def build(self, spaces: Spaces, seeds: list[int]) -> Networks:
-        architecture = self.architecture(spaces)
+    def build(self, architecture: Architecture, seeds: list[int]) -> Networks:
+        """The `networks` of a stack, with each run's first weights drawn from its seed."""
+        if isinstance(architecture, Spaces):  # TRANSITION
+            architecture = self.architecture(architecture)
         networks = self.networks(len(seeds), architecture)
         for name, network in networks.items():
             copy_of = {"target": "critic", "average": "policy"}
@@ -103,10 +166,17 @@ class Method(Settings):
         return (squared_error(policy.soft_mode, batch.action) - policy.log_prob(batch.action)).mean(-1)
 
     def after_cloning(self, nets: Networks) -> None:
+        """Start the other networks from the cloned policy."""
         if hasattr(nets, "average"):
             track(nets.average, nets.policy, 1.0)
 
+    def after_adopting(self, nets: Networks) -> None:
+        """Start the other networks from a saved policy, which has just been copied to `nets.policy`."""
+        self.after_cloning(nets)
+
     def pretraining(self) -> list[Phase]:
+        """What is learned before any interaction, in order. A saved policy takes the place of the `cloning` step."""
+
         def loss(ctx: Context) -> Tensor:
             index = ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)
             return self.cloning_loss(ctx, ctx.replay[index])
@@ -130,6 +200,7 @@ class Method(Settings):
         return self.reward_batch or self.batch_size
 
     def share_of_expert(self, ctx: Context) -> PerRun:
+        """The share of the critic's next batch that comes from the demonstrations."""
         return self.expert_share
 
     def draw(self, ctx: Context, batches: int) -> Batch:
@@ -142,36 +213,51 @@ class Method(Settings):
             expert = replay.early_index(expert, ctx.rng.uniform(uniform.shape[1]), self.early_bias)
         return self.label(ctx, torch.where(from_expert, expert, replay.policy_index(uniform)))
 
+    @property
+    def span(self) -> int:
+        """The steps in the critic's window: a chunk is played to its end before the policy is asked again."""
+        return max(self.n_step, self.chunk)
+
     def label(self, ctx: Context, index: Tensor) -> Batch:
-        """The rows at `index` as n-step transitions under the current reward."""
-        first = last = ctx.replay[index]
-        gamma = per_row(self.gamma)
-        length = (first.ahead + 1).clamp(max=self.n_step)
-        if self.n_step > 1:
-            last = ctx.replay[index + length.long() - 1]
-        reward = self.window_reward(ctx, index, length)
-        discount = last.discount * gamma**length
+        """The windows of `span` steps that start at `index`, under the current reward."""
+        batch, gamma = ctx.replay.read(index, self.span), per_row(self.gamma)
+        reward = self.window_reward(ctx, index, batch.steps)
+        discount = batch.discount * gamma**batch.steps
         if reward is None:
             reward = torch.zeros_like(discount)
         else:  # the absorbing state pays for ever, which needs no bootstrapping
-            reward = ctx.nets.unless_absorbed(first.obs, reward, reward / (1 - gamma))
-            discount = ctx.nets.unless_absorbed(first.obs, discount, 0.0)
-        return first._replace(next_obs=last.next_obs, reward=reward, discount=discount)
+            reward = ctx.nets.unless_absorbed(batch.obs, reward, reward / (1 - gamma))
+            discount = ctx.nets.unless_absorbed(batch.obs, discount, 0.0)
+        return batch._replace(reward=reward, discount=discount)
 
     def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor | None:
-        """The discounted reward of the `length` rows from `index` on, estimated without bias from one of them.
+        """The discounted reward of the `length` steps from `index` on, estimated without bias from one of them.
 
-        Labelling every row would cost n times as much, and neighbouring rewards are alike.
+        Labelling every step would cost n times as much, and neighbouring rewards are alike. A chunk's reward is paid
+        on each of its steps.
         """
-        if self.n_step == 1:
+        if self.span == 1:
             return self.reward(ctx.nets, ctx.replay[index])
-        delay, weight = sample_delay(ctx.rng.uniform(index.shape[1]), length, self.gamma)
-        reward = self.reward(ctx.nets, ctx.replay[index + delay])
+        if self.span == self.chunk:
+            weight = discounted_steps(length, self.gamma)
+        else:
+            delay, weight = sample_delay(ctx.rng.uniform(index.shape[1]), length, self.gamma)
+            starts = ctx.replay.onward(index, self.span)[..., :: self.chunk]
+            index = starts.gather(-1, (delay // self.chunk)[..., None])[..., 0]
+        reward = self.reward(ctx.nets, ctx.replay[index])
         return None if reward is None else weight * reward
+
+    def per_step(self, total: Tensor, batch: Batch) -> Tensor:
+        """A discounted sum over each window, [runs, B] or [runs, heads, B], as the constant that would add up to it."""
+        if self.span == 1:
+            return total
+        weight = discounted_steps(batch.steps, self.gamma)
+        return total / (weight[:, None] if total.ndim == 3 else weight)
 
     # Soft actor-critic
 
     def temperature(self, nets: Networks) -> PerRun:
+        """α, the weight of the `regulariser`."""
         return self.alpha * nets.log_alpha.value.detach().exp() if self.learn_alpha else self.alpha
 
     def regulariser(self, ctx: Context, obs: Tensor, action: Tensor, log_prob: Tensor) -> Tensor:
@@ -183,7 +269,7 @@ class Method(Settings):
         policy = ctx.nets.policy(obs)
         action, log_prob = policy.rsample(ctx.rng.uniform(*policy.logits.shape[1:]))
         log_prob = ctx.nets.unless_absorbed(obs, self.regulariser(ctx, obs, action, log_prob), 0.0)
-        rest = torch.arange(action.shape[-1], device=obs.device) < ctx.nets.discrete  # zero, or the first choice
+        rest = ctx.replay.scaling.actions.rest
         return policy, ctx.nets.unless_absorbed(obs, action, rest), log_prob
 
     def soft_value(self, ctx: Context, critic: nn.Module, obs: Tensor, action: Tensor, log_prob: Tensor) -> Tensor:
@@ -206,14 +292,17 @@ class Method(Settings):
             return batch.discount * self.value(ctx, ctx.nets.target, batch.next_obs)
 
     def td_target(self, ctx: Context, batch: Batch) -> Tensor:
+        """r + γ(1 - d)·V(s'), without gradient."""
         target = batch.reward + self.next_value(ctx, batch).detach()
         limit = per_row(self.target_clip)
         return target.clamp(-limit, limit) if used(limit) else target  # type: ignore[arg-type]
 
     def critic_loss(self, ctx: Context, batch: Batch) -> Tensor:
+        """The squared distance of each head from the TD target."""
         return td_loss(ctx.nets.critic(batch.obs, batch.action), self.td_target(ctx, batch))
 
     def actor_loss(self, ctx: Context, batch: Batch) -> Tensor:
+        """-E[V(s)], plus the cloning, saturation and temperature terms that are switched on."""
         policy, action, log_prob = self.act(ctx, batch.obs)
         loss = -self.soft_value(ctx, ctx.nets.critic, batch.obs, action, log_prob).mean(-1)
         if used(self.bc_weight):
@@ -221,14 +310,15 @@ class Method(Settings):
         if used(self.saturation_weight):  # far out, tanh and softmax have no gradient to come back by
             loss = loss + self.saturation_weight * policy.logits.square().sum(-1).mean(-1)
         if self.learn_alpha:
-            choices, discrete = action.shape[-1], ctx.nets.discrete
-            entropy = 0.5 * log(choices) if discrete else -choices
+            branches = ctx.nets.architecture.branches
+            entropy = 0.5 * sum(map(log, branches)) if branches else -action.shape[-1]
             loss = loss - ctx.nets.log_alpha.value * (log_prob.detach().mean(-1) + entropy)
         return loss
 
     # Steps
 
     def rule(self, rate: PerRun, schedule: Callable[[Tensor], Tensor] | None = None) -> Rule:
+        """Adam at `rate`, or its optimistic form if that is switched on."""
         return Rule(rate, "optimistic" if self.optimistic else "adam", schedule=schedule)
 
     def reward_steps(self) -> list[Step]:
@@ -240,9 +330,12 @@ class Method(Settings):
         return []
 
     def critic_step(self) -> Step:
+        """The step that trains the critic. Its name must stay `critic`, since updates are counted by it."""
         return Step("critic", self.critic_loss, {"critic": self.rule(self.critic_rate)})
 
     def actor_step(self) -> Step:
+        """The step that trains the policy, and the temperature if it is learned."""
+
         def started(count: Tensor) -> Tensor:
             return (count * self.actor_every > self.actor_delay).float()
 
@@ -258,6 +351,7 @@ class Method(Settings):
                 track(getattr(ctx.nets, slow), getattr(ctx.nets, fast), 1 - (1 - rate) ** self.target_every)
 
     def targets_step(self) -> Step:
+        """The step that moves the target critic and the averaged policy."""
         return Step("targets", self.track_targets, every=self.target_every, on_batch=False)
 
     def steps(self) -> list[Step]:

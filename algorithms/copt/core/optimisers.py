@@ -12,11 +12,13 @@ from copt.core.losses import PerRun
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
+FUSED_ADAM = getattr(torch, "_fused_adamw_", None)
+"""Private to torch. Without it the plain form is taken, which is slower."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How a step moves one network."""
+    """The update rule by which a step moves one network: an optimiser and its rate."""
 
     rate: PerRun
     kind: Literal["adam", "optimistic", "sgd", "sign"] = "adam"
@@ -35,14 +37,16 @@ def by_run(value: PerRun, like: Tensor) -> PerRun:
 
 
 class Optimiser(nn.Module):
+    """The state that one kind of `Rule` keeps for some weights."""
+
     count: Tensor
 
-    def __init__(self, rule: Rule, weights: Sequence[Tensor]) -> None:
+    def __init__(self, kind: str, weights: Sequence[Tensor]) -> None:
         super().__init__()
-        self.rule, self.weights = rule, list(weights)
+        self.kind, self.weights = kind, list(weights)
         self.register_buffer("count", torch.zeros((), device=weights[0].device))
         self.mean, self.square, self.previous = (
-            self._slots(name, rule.kind in kinds)
+            self._slots(name, kind in kinds)
             for name, kinds in (
                 ("mean", ("adam", "optimistic")),
                 ("square", ("adam", "optimistic")),
@@ -57,21 +61,20 @@ class Optimiser(nn.Module):
         return slots
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], *, fuse: bool) -> None:
+    def step(self, rule: Rule, gradients: Sequence[Tensor], *, fuse: bool) -> None:
         """`fuse` allows torch's one-pass Adam, which takes a single rate and which a compiler cannot see into."""
-        rule = self.rule
         self.count += 1
         rate = rule.rate * rule.schedule(self.count) if rule.schedule else rule.rate
         shared = not isinstance(rate, Tensor) or rate.numel() == 1
-        if fuse and shared and rule.kind == "adam" and not isinstance(rule.weight_decay, Tensor):
-            torch._fused_adamw_(
+        if fuse and FUSED_ADAM and shared and rule.kind == "adam" and not isinstance(rule.weight_decay, Tensor):
+            FUSED_ADAM(
                 self.weights,
                 [gradient.contiguous() for gradient in gradients],
                 self.mean,
                 self.square,
                 [],
                 [self.count] * len(self.weights),
-                lr=rate,  # type: ignore[arg-type]
+                lr=rate,
                 beta1=BETAS[0],
                 beta2=BETAS[1],
                 weight_decay=rule.weight_decay,
@@ -86,13 +89,13 @@ class Optimiser(nn.Module):
             weight -= by_run(rate, weight) * direction
 
     def _directions(self, gradients: list[Tensor]) -> Sequence[Tensor]:
-        if self.rule.kind == "sgd":
+        if self.kind == "sgd":
             return gradients
-        if self.rule.kind == "sign":
+        if self.kind == "sign":
             return [2 * gradient.sign() for gradient in gradients]
         # The compiler works an exp out once, but a power again for every weight.
         first, second = (1 - (self.count * log(beta)).exp() for beta in BETAS)
-        optimistic = self.rule.kind == "optimistic"
+        optimistic = self.kind == "optimistic"
         directions = []
         for index, (gradient, mean, square) in enumerate(zip(gradients, self.mean, self.square, strict=True)):
             mean.lerp_(gradient, 1 - BETAS[0])

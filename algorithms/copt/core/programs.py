@@ -1,114 +1,62 @@
 """Running a block of updates fast: compiled kernels, and one CUDA graph for the block. No maths lives here."""
 
-import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from copt.allocator import keep_freed_memory
-from copt.cache import cache_dir
 from copt.core.draws import Draws, derive_seed
-from copt.core.lowering import FOR_CPU, FOR_GPU
+from copt.core.kernels import Kernel, can_compile
+
+__all__ = ["Batches", "Block", "Loop", "can_compile", "fast_maths"]
 
 BLOCKS_PER_DRAW = 32
-CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-
-
-def can_compile(device: torch.device) -> bool:
-    """Inductor builds CPU kernels with a C++ compiler, and Triton its launchers with a C compiler."""
-    variable, default = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
-    return shutil.which(os.environ.get(variable, default)) is not None
 
 
 @contextmanager
 def fast_maths(*, one_thread: bool = False) -> Iterator[None]:
     """TF32 products on a GPU; no denormals, which decaying Adam moments become and which stall a CPU."""
-    before, threads = torch.backends.cuda.matmul.allow_tf32, torch.get_num_threads()
+    threads = torch.get_num_threads()
     torch.set_num_threads(1 if one_thread else threads)
-    torch.backends.cuda.matmul.allow_tf32 = True
     torch.set_flush_denormal(True)
     try:
-        yield
+        with _tf32():
+            yield
     finally:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(False)
-        torch.backends.cuda.matmul.allow_tf32 = before
 
 
-class Kernel:
-    """A function of draws and tensors that also reads and writes `state` in place.
-
-    Once compiled, `state` holds only the tensors that it really touches.
-    """
-
-    def __init__(self, function: Callable[..., Any], state: Sequence[Tensor]) -> None:
-        self.function, self.state = function, state
-        self.width = 0
-        self.compiling = False
-        self._compiled: Callable[..., Any] | None = None
-
-    def __call__(self, draws: Draws, *inputs: Tensor) -> Any:
-        if not self.compiling:
-            before = draws.used
-            result = self.function(draws, *inputs)
-            self.width = draws.used - before
-            return result
-        arguments = (draws.uniform(self.width), *inputs)
-        self._compiled = self._compiled or self._compile(arguments)
-        return self._compiled(*arguments)
-
-    def _compile(self, arguments: tuple[Tensor, ...]) -> Callable[..., Any]:
-        """Trace the step with its backward pass and optimiser into one flat graph, then compile that.
-
-        `torch.compile` cannot take the step as written, since it has no double backward for gradient penalties.
-        """
-        from torch import _inductor
-        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        if os.environ.get(CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():  # torch sets it on import
-            os.environ[CACHE_VARIABLE] = str(cache_dir("kernels"))
-        count = len(arguments)
-
-        def flat(tensors: list[Tensor]) -> list[Tensor]:
-            return list(self.function(Draws(tensors[0]), *tensors[1:count]) or ())
-
-        on_cpu = arguments[0].is_cpu
-        graph = make_fx(lambda *tensors: flat(list(tensors)), FOR_CPU if on_cpu else FOR_GPU)(*arguments, *self.state)
-        graph.graph.eliminate_dead_code()
-        slots = graph.graph.find_nodes(op="placeholder")[count:]
-        self.state = [tensor for tensor, slot in zip(self.state, slots, strict=True) if slot.users]
-        state = [tensor.detach() for tensor in self.state]
-        for slot in slots:
-            if not slot.users:
-                graph.graph.erase_node(slot)
-        for node in graph.graph.nodes:
-            node.meta.clear()  # shapes from tracing, which the compiler works out again in its own way
-        graph.recompile()
-        with torch.no_grad():
-            # A C++ wrapper cuts a CPU's call overhead; on a GPU, the captured graph removes it.
-            # The pattern matcher takes seconds to load, and has nothing for these graphs.
-            patches = {"size_asserts": False, "cpp_wrapper": on_cpu, "pattern_matcher": False}
-            if not on_cpu:  # it would tune on random inputs, which index outside the replay
-                patches["triton.autotune_at_compile_time"] = False
-            options = {"config_patches": patches}
-            compiled = _inductor.standalone_compile(
-                graph, [*arguments, *state], dynamic_shapes="from_example_inputs", options=options
-            )
-        return lambda *inputs: compiled(*inputs, *state)
+@contextmanager
+def _tf32() -> Iterator[None]:
+    """Torch has an old and a new switch. Setting the old one sets both, and reading it raises if they disagree."""
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)
+    try:
+        allowed = matmul.allow_tf32
+    except RuntimeError:
+        allowed = precision != "tf32"
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = allowed
+        if precision is not None:
+            matmul.fp32_precision = precision
 
 
 @contextmanager
 def _undone(state: Sequence[Tensor]) -> Iterator[None]:
     saved = [tensor.detach().clone() for tensor in state]
-    yield
-    for tensor, value in zip(state, saved, strict=True):
-        tensor.detach().copy_(value)
+    try:
+        yield
+    finally:
+        for tensor, value in zip(state, saved, strict=True):
+            tensor.detach().copy_(value)
 
 
 Batches = list[list[Tensor]]
@@ -177,6 +125,7 @@ class Loop:
             self._once(Draws(self.pool))
 
     def run(self, done: int, count: int) -> None:
+        """Take `count` blocks, of which the first is the loop's number `done`."""
         for first in range(done, done + count, BLOCKS_PER_DRAW):
             blocks = min(BLOCKS_PER_DRAW, done + count - first)
             pools = torch.empty(len(self.keys), blocks, self.pool.shape[1], device=self.device)

@@ -5,21 +5,31 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
 
+from copt import migrations
 from copt.errors import InputError
 from copt.files import write_atomic
 
-VERSION = 1
+VERSION = 2
 MAX_DESCRIPTION_BYTES = 4 << 20
 
 Network = TypeVar("Network", bound=nn.Module)
+Weights = dict[str, np.ndarray]
+"""A network's state as arrays, as it travels between processes."""
+
+
+def load_weights(network: nn.Module, weights: Weights) -> None:
+    """Copy `weights` into `network`, in place."""
+    network.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
 
 
 def save_network(network: nn.Module, description: dict[str, Any], folder: Path, name: str) -> None:
+    """Write the weights as float32, and then the description."""
     weights = {key: value.float().contiguous() for key, value in network.state_dict().items()}
     write_atomic(folder / f"{name}.safetensors", save(weights))
     write_atomic(folder / f"{name}.json", json.dumps({"version": VERSION, **description}, indent=2).encode())
@@ -35,9 +45,11 @@ def load_network(path: Path, name: str, build: Callable[[dict[str, Any]], Networ
         raise InputError(f"{source} is over {MAX_DESCRIPTION_BYTES >> 20} MiB, so it does not describe a {name}.")
     try:
         description = json.loads(source.read_bytes())
-        if description["version"] != VERSION:
+        if description["version"] not in (1, VERSION):
             raise InputError(f"{source} has format version {description['version']}; upgrade copt to read it.")
         weights = load_file(folder / f"{name}.safetensors")
+        if description["version"] == 1:
+            description, weights = migrations.network_from_version_1(description, weights)
         with torch.device("meta"):  # sizes in the description must match the weights before memory is spent on them
             shapes = {key: value.shape for key, value in build(description).state_dict().items()}
         if shapes != {key: value.shape for key, value in weights.items()}:

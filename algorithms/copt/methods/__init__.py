@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cache
 from importlib.metadata import entry_points
+from inspect import get_annotations
 from pkgutil import resolve_name
 from typing import Any, get_type_hints
 
@@ -30,6 +31,7 @@ def _installed() -> dict[str, str]:
 
 
 def names() -> list[str]:
+    """Our methods, and those that installed packages add."""
     return list(_OURS | _installed())
 
 
@@ -49,6 +51,7 @@ def _defaults(name: str) -> Method:
 
 
 def hyperparameters(name: str) -> list[str]:
+    """The names of a method's hyperparameters."""
     return [field.name for field in fields(_defaults(name)) if field.name != "name"]
 
 
@@ -69,7 +72,10 @@ def _checked(method: Method, key: str, value: Any) -> Any:
 
 
 def build_method(name: str, overrides: Mapping[str, Any] | None = None, *, device: str = "cpu") -> Method:
-    """The method with its defaults, made smaller for a CPU unless `size` says otherwise, and then `overrides`."""
+    """The method with its defaults, made smaller for a CPU unless `size` says otherwise, and then `overrides`.
+
+    Sizes that another package's method has chosen for itself are kept.
+    """
     method, known = _defaults(name), hyperparameters(name)
     given = {}
     for key, value in (overrides or {}).items():
@@ -77,6 +83,22 @@ def build_method(name: str, overrides: Mapping[str, Any] | None = None, *, devic
             raise unknown(f"hyperparameter of {name}", key, known)
         given[key] = _checked(method, key, value)
     published = name.endswith("-paper")
-    size = given.get("size", "small" if device == "cpu" and not published else "full")
-    changes: dict[str, Any] = (SMALL if size == "small" else {}) | given | {"name": name, "size": size}
-    return replace(method, **changes)
+    own = set() if name in _OURS else _chosen(method)
+    size = given.get("size", method.size if "size" in own else "small" if device == "cpu" and not published else "full")
+    smaller = {key: value for key, value in SMALL.items() if size == "small" and key not in own}
+    return replace(method, **smaller | given | {"name": name, "size": size})
+
+
+def _chosen(method: Method) -> set[str]:
+    """The hyperparameters that another package's method sets itself, in its classes or on its instance."""
+    classes = [cls for cls in type(method).__mro__ if not cls.__module__.startswith("copt.")]
+    declared = {key for cls in classes for key in get_annotations(cls)}
+    return declared | {field.name for field in fields(method) if getattr(method, field.name) != field.default}
+
+
+def name_of(method: Method) -> str:
+    """A name from which `build_method` makes this kind of method, also for one that was constructed directly."""
+    kind = type(method)
+    if ":" in method.name or method.name in _installed() or type(_OURS.get(method.name)) is kind:
+        return method.name
+    return next((name for name, ours in _OURS.items() if type(ours) is kind), f"{kind.__module__}:{kind.__qualname__}")

@@ -18,6 +18,7 @@ class Bc(Method):
     """By default the very fit that starts `copt-ail`."""
 
     loss: Literal["both", "likelihood", "squared-error"] = "both"
+    """What is minimised: the negative log-`likelihood`, the `squared-error` of the mean, or `both`."""
     pretrain_policy: Share = 1.0
     average_rate: Weight = 0.0
 

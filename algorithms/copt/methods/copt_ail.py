@@ -30,11 +30,17 @@ class DensityReward(Method):
 
     pretrain_policy: Share = 1.0
     pretrain_reward: Share = 1.0
+    """1 starts the density q from the cloned policy, and 0 from random weights."""
     density_rate: Scalar = 3e-4
+    """Adam's rate for the density q."""
     density_decay: Scalar = 0.0
+    """Weight decay of the density q."""
     beta: Scalar = 1.0
+    """The weight of the term that keeps the reward of the learner's rows from falling without limit."""
     reward_every: Period = 4
+    """Updates between two steps of the reward."""
     per_dimension: bool = True
+    """Divide log q by the number of action dimensions."""
     recent_rows: Count = 0
     """The reward's learner rows come from this many newest steps; 0 means the whole replay."""
 
@@ -51,13 +57,17 @@ class DensityReward(Method):
         track(nets.density, nets.policy, self.pretrain_reward)
 
     def log_density(self, nets: Networks, batch: Batch) -> Tensor:
+        """log q(a|s), divided by the action's dimensions if `per_dimension`."""
         log_prob = nets.unless_absorbed(batch.obs, nets.density(batch.obs).log_prob(batch.action), 0.0)
-        return log_prob / batch.action.shape[-1] if self.per_dimension and not nets.discrete else log_prob
+        return (
+            log_prob / (len(nets.architecture.branches) or batch.action.shape[-1]) if self.per_dimension else log_prob
+        )
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
         return self.log_density(nets, batch)
 
     def contrast_densities(self, ctx: Context) -> tuple[Tensor, Tensor]:
+        """`log_density` of fresh expert rows, and of fresh rows of the learner's."""
         expert, policy = self.log_density(ctx.nets, ctx.contrast(self.reward_rows, newest=self.recent_rows)).chunk(2, 1)
         return expert, policy
 
@@ -80,16 +90,21 @@ class CoptAil(DensityReward):
     reward_networks = ("density", "level", "discriminator")
 
     density_weight: Scalar = 1.0
+    """The weight of log q in the reward, beside the discriminator's logit."""
     discriminator_rate: Scalar = 1e-3
+    """Adam's rate for the discriminator."""
     penalty_weight: Weight = 0.5
+    """The weight of the gradient penalty on the discriminator."""
     bc_weight: Weight = 3.0
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
-        own = {"discriminator": Scorer(runs, 2 * architecture.features, self.width), "level": Constant(runs)}
+        own = {"discriminator": Scorer(runs, 2 * architecture.present().width, self.width), "level": Constant(runs)}
         return super().networks(runs, architecture) | own
 
-    def move(self, batch: Batch) -> Tensor:
-        return torch.cat((batch.obs, batch.next_obs), -1)
+    def move(self, nets: Networks, batch: Batch) -> Tensor:
+        """(s, s') without their histories, as the discriminator reads it."""
+        present = nets.architecture.present()
+        return torch.cat((present(batch.obs), present(batch.next_obs)), -1)
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
         density = self.log_density(nets, batch).clamp(min=REWARD_FLOOR)
@@ -97,7 +112,7 @@ class CoptAil(DensityReward):
             # The level of log q is arbitrary, and must not decide whether ending pays. So doing as well as the expert
             # earns what the absorbing state does and no more, and the discriminator alone judges the ending.
             density = nets.unless_absorbed(batch.obs, (density - nets.level.value[:, None]).clamp(max=0), 0.0)
-        logit = nets.discriminator(self.move(batch)).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+        logit = nets.discriminator(self.move(nets, batch)).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
         return per_row(self.density_weight) * density + logit
 
     def density_loss(self, ctx: Context) -> Tensor:
@@ -110,7 +125,7 @@ class CoptAil(DensityReward):
         return super().density_moves() | {"level": Rule(LEVEL_RATE, "sgd")}
 
     def discriminator_loss(self, ctx: Context) -> Tensor:
-        moves = self.move(ctx.contrast(self.reward_rows, newest=self.recent_rows))
+        moves = self.move(ctx.nets, ctx.contrast(self.reward_rows, newest=self.recent_rows))
         return contrast_loss(ctx, ctx.nets.discriminator, moves, discriminator_loss, self.penalty_weight, centre=0)
 
     def reward_steps(self) -> list[Step]:

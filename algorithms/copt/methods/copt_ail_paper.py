@@ -17,6 +17,7 @@ ACTION_EDGE = 1 - 1e-5
 @dataclass(frozen=True, kw_only=True)
 class AuthorsCloning(Method):
     atanh_weight: Weight = 0.1
+    """The weight in cloning of the squared error before tanh."""
 
     def cloning_loss(self, ctx: Context, batch: Batch) -> Tensor:
         """E[-log π(a|s)] + w·MSE(u, atanh a), where tanh u is the mean."""

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from copt.core.batch import Batch
-from copt.core.losses import density_reward_loss, masked_mean, per_row, squared_slope, td_loss
+from copt.core.heads import HeadName, StationaryHead
+from copt.core.losses import density_reward_loss, discounted_steps, masked_mean, per_row, squared_slope, td_loss
 from copt.core.method import Method
-from copt.core.networks import Architecture, Critic, Head, StationaryActor
+from copt.core.networks import Architecture, Critic
 from copt.core.optimisers import Rule, track
 from copt.core.settings import Count, Period, Scalar, Share, Weight, used
 from copt.core.steps import Context, Networks, Phase, Step
@@ -25,15 +26,22 @@ class Csil(Method):
 
     reward_networks = ("density",)
 
-    policy_head: Head = "stationary"
+    policy_head: HeadName = "stationary"
     pretrain_policy: Share = 1.0
     critic_pretrain_steps: Count = 1000
+    """SARSA steps on the demonstrations that start the critic."""
     critic_pretrain_rate: Scalar = 1e-3
+    """Adam's rate for those SARSA steps."""
     slope_weight: Weight = 1.0
+    """The weight of the penalty on the critic's slope at the expert's actions."""
     density_rate: Scalar = 3e-4
+    """The rate at which the reward's density is refined."""
     density_sgd: bool = False
+    """Refine the density by plain gradient descent, not by Adam."""
     reward_every: Period = 4
+    """Updates between two steps of the reward."""
     elu_critic: bool = False
+    """Use the published critic, with ELU activations and one normalised layer."""
     alpha: Scalar = 0.01
 
     def critic(self, runs: int, architecture: Architecture) -> nn.Module:
@@ -46,7 +54,7 @@ class Csil(Method):
 
     def cloning_loss(self, ctx: Context, batch: Batch) -> Tensor:
         """Squared error fits the mean and the features; likelihood fits only the spread."""
-        if not isinstance(ctx.nets.policy, StationaryActor):
+        if not isinstance(ctx.nets.policy, StationaryHead):
             return super().cloning_loss(ctx, batch)
         mode, spread = ctx.nets.policy.mode_and_spread(batch.obs)
         return (mode - batch.action).square().mean((-2, -1)) - spread.log_prob(batch.action).mean(-1)
@@ -57,11 +65,14 @@ class Csil(Method):
         track(nets.density, nets.policy, 1.0)
 
     def sarsa_loss(self, ctx: Context) -> Tensor:
+        """Fits the critic to the value of the expert's own actions."""
         index = ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)
         batch = ctx.replay[index]
         with torch.no_grad():  # an episode's last row has no next action, and reuses its own
-            next_q = ctx.nets.target(batch.next_obs, ctx.replay[index + (batch.ahead > 0)].action).amin(1)
-            target = self.reward(ctx.nets, batch) + per_row(self.gamma) * batch.discount * next_q
+            following = ctx.replay[ctx.replay.onward(index, self.chunk + 1)[..., -1]]
+            next_q = ctx.nets.target(batch.next_obs, following.action).amin(1)
+            reward = self.reward(ctx.nets, batch) * discounted_steps(batch.steps, self.gamma)
+            target = reward + per_row(self.gamma) ** batch.steps * batch.discount * next_q
         return td_loss(ctx.nets.critic(batch.obs, batch.action), target) + self.slope_penalty(ctx, batch)
 
     def pretraining(self) -> list[Phase]:
@@ -69,8 +80,11 @@ class Csil(Method):
         return [*super().pretraining(), Phase([sarsa, self.targets_step()], self.critic_pretrain_steps)]
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
-        log_prob, size = nets.density(batch.obs).log_prob(batch.action), batch.action.shape[-1]
-        ratio = log_prob + log(size) if nets.discrete else log_prob / size + log(2)
+        log_prob, branches = nets.density(batch.obs).log_prob(batch.action), nets.architecture.branches
+        if branches:
+            ratio = (log_prob + sum(map(log, branches))) / len(branches)
+        else:
+            ratio = log_prob / batch.action.shape[-1] + log(2)
         return nets.unless_absorbed(batch.obs, ratio, 0.0)
 
     def density_loss(self, ctx: Context) -> Tensor:

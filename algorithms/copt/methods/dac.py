@@ -25,9 +25,13 @@ class Dac(Method):
     reward_form: Literal["logit", "positive", "negative"] = "logit"
     """With D = sigmoid(ℓ): ℓ, -log(1 - D) as in GAIL, or log D."""
     discriminator_tanh: bool = False
+    """Give the discriminator tanh activations, not ReLU."""
     discriminator_rate: Scalar = 1e-3
+    """Adam's rate for the discriminator."""
     penalty_weight: Weight = 10.0
+    """The weight of the gradient penalty on the discriminator."""
     reward_every: Period = 4
+    """Updates between two steps of the reward."""
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
         scorer = Scorer(runs, architecture.pair, self.width, activation=nn.Tanh if self.discriminator_tanh else relu)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import torch
 from torch import Tensor, nn
 
 from copt.core.losses import n_step_return
@@ -48,10 +47,10 @@ class Expert(Method):
 
     def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor:
         """True rewards are stored, so the exact sum is cheap."""
-        delay = torch.minimum(torch.arange(self.n_step, device=index.device), length.long()[..., None] - 1)
-        return n_step_return(ctx.replay[index[..., None] + delay].reward, length, self.gamma)
+        return n_step_return(ctx.replay.stored(ctx.replay.onward(index, self.span)).reward, length, self.gamma)
 
     def lower_noise(self, ctx: Context) -> None:
+        """Set the exploration noise for the steps taken so far."""
         env_steps = self.learning_starts + ctx.updates / self.updates_per_step
         ctx.nets.policy.std[:, 0, 0] = 1 - (1 - FINAL_NOISE) * (env_steps / self.noise_steps).clamp(max=1)
 

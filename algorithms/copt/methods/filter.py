@@ -28,14 +28,19 @@ class Filter(Method):
     expert_resets: Share = 0.5
     expert_share: Share = 0.0
     cycle_steps_for_critic: Size = 200
+    """Environment steps in each cycle that the critic learns from."""
     cycle_steps_for_reward: Size = 50
+    """Environment steps in each cycle that are rolled out for the cost alone."""
     rollouts_kept: Count = 0
     """The cost sees this many newest rollout steps (best response), or with 0 all of them (no regret)."""
     reward_rate: Scalar = 1e-3
+    """The cost's learning rate."""
     reward_repeats: Period = 25
+    """Gradient steps of the cost at the end of each cycle."""
     sign_steps: bool = False
     """As published: a new optimistic Adam for each step, which makes it a sign step, at a rate that falls as 1/k."""
     penalty_weight: Weight = 10.0
+    """The weight of the gradient penalty on the cost."""
 
     @property
     def reward_cycle(self) -> tuple[int, int, int]:

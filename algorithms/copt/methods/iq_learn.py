@@ -12,17 +12,22 @@ from copt.core.method import Method
 from copt.core.networks import Architecture
 from copt.core.optimisers import by_run, track
 from copt.core.settings import Count, Period, Range, Scalar
-from copt.core.steps import Context, Phase, Step
+from copt.core.steps import Context, Networks, Phase, Step
 from copt.methods.presets import PUBLISHED
 from copt.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
 class IqLearn(Method):
-    """L = -E_E[ρ] + (value term) + w·E[ρ²], with ρ = Q(s, a) - γ(1 - d)V(s'). The paper's 1/(4c) is w."""
+    """L = -E_E[ρ] + (value term) + w·E[ρ²], with ρ = Q(s, a) - γ(1 - d)V(s'). The paper's 1/(4c) is w.
+
+    Over a window of n steps, ρ is (Q - γⁿV') / Σ γ^i: the reward of one step that would explain the whole window.
+    """
 
     value_term: Literal["value", "value_expert", "v0"] = "v0"
+    """E[V - γV'] over all rows (`value`) or the expert's (`value_expert`), or (1 - γ)·E_E[V] (`v0`)."""
     residual_weight: Scalar = 0.5
+    """w, the weight of the squared implicit reward."""
     offline_updates: Count = 0
     """If positive, the method takes this many updates on the demonstrations alone and never interacts."""
     n_step: Period = 1
@@ -42,17 +47,18 @@ class IqLearn(Method):
         return super().pretraining() + ([] if self.interacts else [Phase(self.steps(), self.offline_updates)])
 
     def q(self, ctx: Context, batch: Batch) -> Tensor:
+        """Q(s, a) of each head."""
         return ctx.nets.critic(batch.obs, batch.action)
 
     def critic_loss(self, ctx: Context, batch: Batch) -> Tensor:
         next_value, value = self.next_value(ctx, batch), self.value(ctx, ctx.nets.critic, batch.obs)
-        residual = self.q(ctx, batch) - next_value[:, None]
+        residual = self.per_step(self.q(ctx, batch) - next_value[:, None], batch)
         if self.value_term == "v0":
             value_term = (1 - self.gamma) * masked_mean(value, batch.expert)
         elif self.value_term == "value_expert":
-            value_term = masked_mean(value - next_value, batch.expert)
+            value_term = masked_mean(self.per_step(value - next_value, batch), batch.expert)
         else:
-            value_term = (value - next_value).mean(-1)
+            value_term = self.per_step(value - next_value, batch).mean(-1)
         penalty = self.residual_weight * residual.square().mean((-2, -1))
         return value_term - masked_mean(residual.mean(1), batch.expert) + penalty
 
@@ -68,12 +74,21 @@ class DiscreteIqLearn(IqLearn):
         return (ctx.nets.critic(batch.obs).logits * batch.action).sum(-1)[:, None]
 
     def value(self, ctx: Context, critic: nn.Module, obs: Tensor) -> Tensor:
-        q, alpha = critic(obs).logits, per_row(self.alpha)
-        soft = alpha * (q / per_row(alpha)).logsumexp(-1)
-        return ctx.nets.unless_absorbed(obs, soft, q[..., 0])
+        branches, alpha = critic(obs).logits.split(ctx.nets.architecture.branches, -1), per_row(self.alpha)
+        soft = torch.stack([alpha * (q / per_row(alpha)).logsumexp(-1) for q in branches]).sum(0)
+        return ctx.nets.unless_absorbed(obs, soft, torch.stack([q[..., 0] for q in branches]).sum(0))
+
+    @torch.no_grad()
+    def after_adopting(self, nets: Networks) -> None:
+        track(nets.critic, nets.policy, 1.0)
+        for weight in nets.critic.layers[-1].parameters():
+            weight *= by_run(self.alpha, weight)
+        if hasattr(nets, "target"):
+            track(nets.target, nets.critic, 1.0)
 
     @torch.no_grad()
     def copy_critic(self, ctx: Context) -> None:
+        """Set the policy's logits to Q/α."""
         track(ctx.nets.policy, ctx.nets.critic, 1.0)
         for weight in ctx.nets.policy.layers[-1].parameters():
             weight /= by_run(self.alpha, weight)

@@ -22,7 +22,9 @@ class OptAil(AuthorsCloning):
     reward_networks = ("reward",)
 
     reward_rate: Scalar = 3e-5
+    """Adam's rate for the reward."""
     penalty_weight: Weight = 10.0
+    """The weight of the gradient penalty on the reward."""
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
         scorer = Scorer(runs, architecture.pair, self.width, norm_inputs=True)

@@ -27,19 +27,27 @@ class Ppil(Method):
 
     Without a penalty on δ or Q, L has no lower bound: the critic can lift stored actions above a lagging actor's.
     The published code penalises Q², which also keeps values from adding up over time, so the default penalises δ².
+    Over a window of n steps, r is the window's discounted reward, and δ is divided by Σ γ^i to stay that of one step.
     """
 
     reward_networks = ("reward",)
 
     bellman_rows: Literal["expert", "policy", "all"] = "all"
+    """The rows over which the logistic Bellman error is taken."""
     value_term: Literal["v0", "value_expert"] = "v0"
     """(1 - γ)·E_E[V(s)], or E_E[V(s) - y]."""
     kappa: Scalar = 1.0
+    """How sharply that error's softmax weights favour the largest δ."""
     reward_penalty: Scalar = 0.5
+    """The weight of r²."""
     error_penalty: Scalar = 1.0
+    """The weight of δ²."""
     critic_penalty: Scalar = 0.0
+    """The weight of Q²."""
     reward_rate: Scalar = 1e-3
+    """Adam's rate for the reward."""
     inner_steps: Period = 1
+    """Gradient steps of critic and reward on each batch."""
     n_step: Period = 1
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
@@ -55,9 +63,13 @@ class Ppil(Method):
         reward, next_value = self.reward(ctx.nets, batch), self.next_value(ctx, batch)
         q, value = ctx.nets.critic(batch.obs, batch.action), self.value(ctx, ctx.nets.critic, batch.obs)
         rows = {"expert": batch.expert, "policy": 1 - batch.expert, "all": torch.ones_like(reward)}[self.bellman_rows]
-        error = (reward + next_value)[:, None] - q
+        earned = reward if self.span == 1 else super().window_reward(ctx, batch.index, batch.steps)
+        assert earned is not None
+        error = self.per_step((earned + next_value)[:, None] - q, batch)
         bellman = logistic_bellman(error, rows[:, None], per_row(self.kappa)).mean(1)
-        start = value * (1 - per_row(self.gamma)) if self.value_term == "v0" else value - next_value
+        start = (
+            value * (1 - per_row(self.gamma)) if self.value_term == "v0" else self.per_step(value - next_value, batch)
+        )
         return (
             bellman
             + masked_mean(start - reward, batch.expert)

@@ -1,0 +1,114 @@
+"""Compiling one step of an update. A kernel depends on shapes alone, so one compilation serves many runs."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from copt.cache import cache_dir
+from copt.core.draws import Draws
+from copt.core.lowering import FOR_CPU, FOR_GPU
+
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def can_compile(device: torch.device) -> bool:
+    """Inductor builds CPU kernels with a C++ compiler, and Triton its launchers with a C compiler."""
+    variable, default = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
+    return shutil.which(os.environ.get(variable, default)) is not None
+
+
+def failure_cause(error: Exception) -> str:
+    """Why compiling failed, in a line. A compiler's own report runs to pages."""
+    if "Python.h" in str(error):
+        return "Python's C headers are missing. On Debian and Ubuntu they are in the package python3-dev."
+    lines = str(error).strip().splitlines() or [""]
+    line = next((line for line in lines if "error:" in line), lines[0])
+    return f"{type(error).__name__}: {line.strip()[-300:].rstrip('.')}."
+
+
+class Kernel:
+    """A function of draws and tensors that also reads and writes `state` in place.
+
+    The `tables` among the state may have any length. Once compiled, `state` holds only what it really touches.
+    """
+
+    def __init__(self, function: Callable[..., Any], state: Sequence[Tensor], tables: Sequence[Tensor]) -> None:
+        self.function, self.state, self.tables = function, state, tables
+        self.width = 0
+        self.compiling = False
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, draws: Draws, *inputs: Tensor) -> Any:
+        if not self.compiling:
+            before = draws.used
+            result = self.function(draws, *inputs)
+            self.width = draws.used - before
+            return result
+        arguments = (draws.uniform(self.width), *inputs)
+        self._compiled = self._compiled or self._compile(arguments)
+        return self._compiled(*arguments)
+
+    def _trace(self, arguments: tuple[Tensor, ...]) -> torch.fx.GraphModule:
+        """The step with its backward pass and optimiser as one flat graph of the arguments and the state.
+
+        `torch.compile` cannot take the step as written, since it has no double backward for gradient penalties.
+        """
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        count = len(arguments)
+
+        def flat(tensors: list[Tensor]) -> list[Tensor]:
+            return list(self.function(Draws(tensors[0]), *tensors[1:count]) or ())
+
+        lowerings = FOR_CPU if arguments[0].is_cpu else FOR_GPU
+        graph = make_fx(lambda *tensors: flat(list(tensors)), lowerings)(*arguments, *self.state)
+        graph.graph.eliminate_dead_code()
+        slots = graph.graph.find_nodes(op="placeholder")[count:]
+        self.state = [tensor for tensor, slot in zip(self.state, slots, strict=True) if slot.users]
+        for slot in slots:
+            if not slot.users:
+                graph.graph.erase_node(slot)
+        for node in graph.graph.nodes:
+            node.meta.clear()  # shapes from tracing, which the compiler works out again in its own way
+        graph.recompile()
+        return graph
+
+    def _compile(self, arguments: tuple[Tensor, ...]) -> Callable[..., Any]:
+        """These names are private to torch. If one is gone, compiling fails, and the caller can go on without it."""
+        from torch import _guards, _inductor
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+        if os.environ.get(CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():  # torch sets it on import
+            os.environ[CACHE_VARIABLE] = str(cache_dir("kernels"))
+        graph = self._trace(arguments)
+        state = [tensor.detach() for tensor in self.state]
+        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+        def example(tensor: Tensor) -> Tensor:
+            sizes = [DimDynamic.STATIC] * tensor.ndim
+            if any(tensor is table for table in self.tables):
+                sizes[0] = DimDynamic.DYNAMIC
+            return mode.from_tensor(tensor.detach(), symbolic_context=StatelessSymbolicContext(dynamic_sizes=sizes))
+
+        # A C++ wrapper cuts a CPU's call overhead; on a GPU, the captured graph removes it.
+        # The pattern matcher takes seconds to load, and has nothing for these graphs.
+        patches = {"size_asserts": False, "cpp_wrapper": arguments[0].is_cpu, "pattern_matcher": False}
+        if not arguments[0].is_cpu:  # it would tune on random inputs, which index outside the replay
+            patches["triton.autotune_at_compile_time"] = False
+        examples = [example(tensor) for tensor in (*arguments, *self.state)]
+        # Trials that start together need the same kernel. One compiles it, and the others then find it in the cache.
+        lock = FileLock(Path(os.environ[CACHE_VARIABLE], "locks", f"copt-{crc32(graph.code.encode()):08x}"))
+        with lock, torch.no_grad(), _guards.tracing(_guards.TracingContext(mode)):
+            compiled = _inductor.standalone_compile(
+                graph, examples, dynamic_shapes="from_tracing_context", options={"config_patches": patches}
+            )
+        return lambda *inputs: compiled(*inputs, *state)
