@@ -106,9 +106,11 @@ def test_setup_says_in_one_line_what_to_install(setup, tmp_path, pythons, option
     assert not (tmp_path / ".venv").exists()
 
 
-def test_a_later_setup_keeps_the_robotics_versions(setup, tmp_path):
-    setup({"python3": 11}, "robotics")
-    assert setup({}, "dev").stdout.split()[-1] == ".[robotics,dev]"
+def test_robotics_replaces_all_of_mujoco_and_a_later_setup_keeps_it(setup, tmp_path):
+    removal, _ = setup({"python3": 11}, "robotics").stdout.splitlines()
+    assert {"uninstall", "mujoco", "mujoco-core"} <= set(removal.split())
+    (later,) = setup({}, "dev").stdout.splitlines()
+    assert later.endswith(" .[robotics,dev]")
     chosen = (tmp_path / ".venv/constraints.txt").read_text()
     assert chosen.count("\nmujoco==") == 1
     assert pins(chosen) == pins((ROOT / "constraints.txt").read_text()) | pins(
