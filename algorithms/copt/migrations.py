@@ -1,6 +1,6 @@
 """Reading what earlier releases stored. Each function turns an older form into today's, and changes no file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,22 @@ def network_from_version_1(description: dict[str, Any], weights: dict[str, Any])
     """A policy or a reward. Its scaling has moved into the encoder, and a reward's method implied its architecture."""
     moved = {"scaling.mean": "scaling.encoder.mean", "scaling.spread": "scaling.encoder.spread"}
     return {"architecture": None} | description, {moved.get(key, key): value for key, value in weights.items()}
+
+
+def pack_without_parts(obs: Any, keys: Sequence[str] | None, obs_dim: int) -> Any:
+    """A Dict observation as rows, for a version 1 policy, which knows only the order of the keys.
+
+    That is enough where each is an array of floats. Anything else is returned as it is, and is then refused.
+    """
+    if not (keys and isinstance(obs, Mapping) and all(key in obs for key in keys)):
+        return obs
+    values = [np.asarray(obs[key]) for key in keys]
+    if any(value.dtype.kind != "f" for value in values):
+        return obs
+    if sum(value.size for value in values) == obs_dim:
+        return np.concatenate(values, None)
+    batches = all(value.ndim and len(value) == len(values[0]) for value in values)
+    return np.concatenate([value.reshape(len(value), -1) for value in values], 1) if batches else obs
 
 
 def replay_from_version_1(state: dict[str, np.ndarray], scaling: "Scaling") -> Iterator[tuple[int, "Rows"]]:

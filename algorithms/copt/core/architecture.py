@@ -1,6 +1,6 @@
 """The shapes of what the networks read and write."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,8 +38,8 @@ class Architecture:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Architecture":
         """The inverse of `asdict`, also after a round trip through JSON."""
-        architecture = cls(**{key: _tuples(value) for key, value in fields.items()})
-        return replace(architecture, spaces=Spaces.from_dict(fields["spaces"]))
+        plain = {key: _tuples(value) for key, value in fields.items() if key != "spaces"}
+        return cls(spaces=Spaces.from_dict(fields["spaces"]), **plain)
 
     def __post_init__(self) -> None:
         named = (*(column for column in self.anchors if column != -1), *sum(self.differences, ()), *self.angles)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from copt import migrations
 from copt.core.architecture import Architecture
 from copt.core.batch import Rows
 from copt.core.memory import Controller
@@ -24,14 +25,14 @@ class Policy(nn.Module):
     """One run's deterministic policy, from raw observations to actions in the environment's units.
 
     Call `reset()` at the start of each episode and `act(obs)` at each step. `spaces` describes what it takes, and
-    `info` says where it was trained, with any secret masked.
+    `info` says where it was trained.
     """
 
     def __init__(self, architecture: Architecture, info: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.architecture = architecture
         self.spaces = architecture.spaces
-        self.info = masked(info or {})
+        self.info = info or {}
         self.scaling = Scaling(architecture)
         self.actor = architecture.actor(1)
         self._controller = Controller(self.spaces, architecture.history, architecture.chunk)
@@ -53,6 +54,8 @@ class Policy(nn.Module):
         `obs` is what the environment returned: an array of any number type, a tuple, or a dict in any key order. Packed
         rows are taken too. A missing part, a wrong shape or a NaN raises an `InputError` that names it.
         """
+        if not self.spaces.parts:
+            obs = migrations.pack_without_parts(obs, self.info.get("env", {}).get("obs_keys"), self.spaces.obs_dim)
         return self._controller.act(obs, lambda history: self.predict(torch.from_numpy(history)).numpy())
 
     def predict(self, history: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ class Policy(nn.Module):
         return {"parts": self.spaces.describe_parts(), "history": history, "chunk": chunk}
 
     def save(self, folder: str | Path) -> None:
-        """Write policy.json and policy.safetensors into `folder`."""
+        """Write policy.json and policy.safetensors into `folder`. Secrets in `info` are masked."""
         description = {"parts": self.spaces.describe_parts(), "architecture": asdict(self.architecture)}
         save_network(self, description | {"info": masked(self.info)}, Path(folder), "policy")
 
