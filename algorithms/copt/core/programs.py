@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from copt.allocator import keep_freed_memory
 from copt.core.draws import Draws, derive_seed
 from copt.core.kernels import Kernel, can_compile
 
@@ -82,7 +81,6 @@ class Loop:
         compiled: Sequence[Kernel],
         capture: bool,
     ) -> None:
-        keep_freed_memory()
         self.block, self.keys = block, keys
         self.device = changes[0].device
         self.generator = torch.Generator(self.device)
