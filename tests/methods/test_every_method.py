@@ -85,7 +85,11 @@ def test_discrete_actions_are_learned_from_or_refused_before_launch(name):
         return
     trainer = trained([tiny(name)], spec=spec, env_steps=80)
     assert trainer.errors == [None]
-    assert trainer.policy().act(np.zeros(2)) in (0, 1, 2)
+    obs = torch.randn(50, 2, generator=torch.Generator().manual_seed(0))
+    learner = trainer.learner
+    deployed = getattr(learner.nets, "average", learner.nets.policy)
+    chosen = deployed(learner.scaling.encoder(obs.to(DEVICE)[None, :, None])).logits[0].argmax(-1).cpu().numpy()
+    np.testing.assert_array_equal(trainer.policy().act(obs.numpy()), chosen, strict=True)
 
 
 @every_method

@@ -87,6 +87,7 @@ class Settings:
         return replace(self, **tensors)
 
 
+@cache
 def _docstrings(cls: type) -> dict[str, str]:
     """The text under each field of one class. Python keeps it only in the source."""
     try:
