@@ -10,7 +10,6 @@ from copt.core.programs import can_compile
 from copt.core.schedule import Schedule
 from copt.envs import make_env
 from copt.methods import build_method, names
-from copt.rollout.sampler import Setup
 from copt.training.collector import Collector
 from copt.training.plan import Plan, rows_of
 from copt.training.workers import Worker
@@ -44,7 +43,7 @@ def update_figures(plan: Plan, seconds: float) -> dict[str, float]:
         return blocks * agent.period
 
     worker, method, weights = Worker(), agent.method, agent.weights("policy", "scaling")
-    worker.brief(Setup(plan.spec, plan.architecture, weights["scaling"], not method.needs_demos, None), None)
+    worker.configure(plan.rollout_setup(weights["scaling"]), None)
     collector = Collector(plan, worker)
     steps = rate(
         lambda: len(collector.start(weights["policy"], [0], 0, method.round_steps, for_reward=False).result().obs),

@@ -5,10 +5,9 @@ from typing import ClassVar
 import gymnasium as gym
 import numpy as np
 
-from copt.demos.dataset import Demos, Episode
+from copt.demos.record import record_demos
 from copt.envs import EnvSpec
 from copt.methods import build_method, hyperparameters
-from copt.rollout.play import play
 from copt.training.plan import Plan, Run
 
 
@@ -51,8 +50,7 @@ def demonstrations(spec, episodes=4):
             return 1 - np.sign(obs[:, 0]).astype(int) * (abs(obs[:, 0]) > 0.15)
         return np.float32(70 - 30 * np.clip(3 * obs[:, :1], -1, 1))
 
-    played = play(expert, spec, episodes, 0, states=True)
-    return Demos([Episode(e.obs, e.action, e.reward, e.state, e.terminated) for e in played])
+    return record_demos(expert, spec, episodes)
 
 
 TINY = {

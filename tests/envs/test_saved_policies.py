@@ -1,12 +1,9 @@
-"""What a user does with a saved policy: evaluate, record, export, and train on its reward."""
+"""What a user does with a saved policy: evaluate, record, and train on its reward."""
 
 import json
 from dataclasses import asdict
 
 import gymnasium
-import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 
@@ -15,7 +12,6 @@ from copt.demos.check import check_demos
 from copt.demos.readers import read_demos
 from copt.envs import EnvSpec, make_env
 from copt.errors import InputError
-from copt.export import to_onnx
 from copt.methods import build_method
 from copt.methods.learned_reward import LearnedReward
 from copt.rollout.play import episode_seed
@@ -25,8 +21,6 @@ from copt_service.cli import main
 
 SWING = EnvSpec("Pendulum-v1", {"g": 4.0}, action_repeat=2)
 LOPSIDED = Spaces(obs_dim=5, low=(0.0, -0.3), high=(10.0, 0.1))
-NARROW = Spaces(obs_dim=5, low=(-2.0,), high=(2.0,))
-WIDE = Spaces(obs_dim=5, low=(0.0, -3000.0), high=(100.0, 500.0))
 
 
 def randomised(network):
@@ -34,7 +28,7 @@ def randomised(network):
     for weight in network.parameters():
         weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[-min(2, weight.ndim)] ** 0.5)
     obs = 3 + 2 * torch.randn(50, network.spaces.obs_dim, generator=generator)
-    network.scaling.fit(obs, floor=0.01)
+    network.scaling.encoder.fit(obs, floor=0.01)
     return network
 
 
@@ -88,48 +82,6 @@ def test_recorded_episodes_are_the_evaluated_ones(saved, tmp_path, capsys, spec)
     assert demos.mean_return == pytest.approx(score) and demos.action_repeat == spec.action_repeat
     assert check_demos(demos, spec).replay_error < 1e-4
     assert main(["demos", "record", *arguments, "--out", str(out)]) == 2
-
-
-@pytest.mark.parametrize(
-    ("method", "spaces"),
-    [
-        ("copt-ail", NARROW),
-        ("copt-ail", WIDE),
-        ("copt-ail", Spaces(obs_dim=4, choices=3)),
-        pytest.param("csil", LOPSIDED, marks=pytest.mark.slow),
-        pytest.param("copt-ail-paper", LOPSIDED, marks=pytest.mark.slow),
-    ],
-)
-def test_onnx_matches_the_policy(method, spaces):
-    policy = randomised(Policy(build_method(method).architecture(spaces)))
-    model = to_onnx(policy)
-    session = onnxruntime.InferenceSession(model)
-    assert [(i.name, i.type, i.shape) for i in session.get_inputs()] == [
-        ("obs", "tensor(float)", ["batch", spaces.obs_dim])
-    ]
-    assert b"site-packages" not in model
-    rng = np.random.default_rng(0)
-    for batch in 1, 7:
-        obs = rng.normal(3, 4, (batch, spaces.obs_dim)).astype(np.float32)
-        [action] = session.run(None, {"obs": obs})
-        np.testing.assert_allclose(action, policy.act(obs), rtol=0, atol=1e-5, strict=True)
-    [wild] = session.run(None, {"obs": 1e6 * obs})
-    assert (np.float32(spaces.low or 0) <= wild).all() and (wild <= np.float32(spaces.high or 2)).all()
-
-
-def test_float32_export_of_a_wide_policy_holds_no_float64(saved, tmp_path):
-    folder, out = saved(SWING, WIDE), tmp_path / "policy.onnx"
-    assert main(["export", folder, "--out", str(out), "--float32"]) == 0
-    assert onnx.TensorProto.DOUBLE not in {weight.data_type for weight in onnx.load(out).graph.initializer}
-    obs = np.ones((3, 5), np.float32)
-    [action] = onnxruntime.InferenceSession(out).run(None, {"obs": obs})
-    np.testing.assert_allclose(action, Policy.load(folder).act(obs), rtol=0, atol=1e-2)
-
-
-def test_export_never_overwrites(saved, tmp_path):
-    (tmp_path / "policy.onnx").write_text("mine")
-    assert main(["export", saved(SWING), "--out", str(tmp_path / "policy.onnx")]) == 2
-    assert (tmp_path / "policy.onnx").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])

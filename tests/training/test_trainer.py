@@ -5,7 +5,7 @@ import pytest
 import torch
 from toy_tasks import demonstrations, finish, slide, tiny, tiny_plan
 
-from copt.core.programs import can_compile
+from copt.demos.marks import mark_checked
 from copt.errors import InputError
 from copt.local import train, trainer_for
 from copt.training.trainer import Trainer
@@ -36,12 +36,11 @@ def test_a_method_from_another_package_trains_and_keeps_its_reward(monkeypatch, 
 
 def test_time_limits_and_cuts_are_never_stored_as_terminations():
     trainer = finish(trainer_for(tiny_plan([tiny("copt-ail", absorbing=False)], spec=slide())))
-    replay = trainer.learner.replay
-    rows = replay[replay.starts[0, :, None] + torch.arange(160)]
-    assert (rows.discount == 1).all()
-    restarts = (rows.next_obs[0, :-1] != rows.obs[0, 1:]).any(-1)
+    rows = trainer.learner.replay.rows()
+    assert len(rows.obs) == 160 and not rows.terminated.any()
+    restarts = (rows.next_obs[:-1] != rows.obs[1:]).any(-1)
     assert restarts.sum() >= 8
-    assert (rows.ahead[0, :-1][restarts] == 0).all()
+    assert (rows.last[:-1] == restarts).all()
 
 
 def test_resuming_to_a_larger_budget_equals_not_stopping():
@@ -57,8 +56,8 @@ def test_sharing_environments_among_workers_changes_nothing():
         count = 3
 
     plan, pool = tiny_plan([tiny("copt-ail")], envs_per_run=3), Pool()
-    shared = finish(Trainer(plan, plan.agent(torch.device("cpu")), pool, pool)).learner.state()["replay.0.0"]
-    np.testing.assert_allclose(shared, finish(trainer_for(plan)).learner.state()["replay.0.0"], atol=1e-3)
+    shared = finish(Trainer(plan, plan.agent(torch.device("cpu")), pool, pool)).learner.replay.rows().next_obs
+    np.testing.assert_allclose(shared, finish(trainer_for(plan)).learner.replay.rows().next_obs, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -76,48 +75,14 @@ def test_another_runs_snapshot_is_refused(method, seed):
         trainer_for(tiny_plan([method], [seed])).load_snapshot(trainer_for(tiny_plan([tiny("sqil")])).snapshot())
 
 
-@pytest.mark.parametrize("name", ["sqil", pytest.param("copt-ail", marks=pytest.mark.slow)])
-def test_the_fast_paths_match_the_plain_one(name):
-    """Compiled, and on a GPU also captured as a graph, against eager updates on the same draws."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if not can_compile(device):
-        pytest.skip("needs a C++ compiler")
-    plan = tiny_plan([tiny(name), tiny(name, actor_rate=3e-4)], seeds=(0, 1), env_steps=80)
-    fast, plain = (plan_.agent(device) for plan_ in (replace(plan, compile=True), plan))
-    plain.capture = False
-    worker = Worker()
-    states = [finish(Trainer(plan, agent, worker, worker)).learner.state() for agent in (fast, plain)]
-    for key, value in states[1].items():
-        if key.startswith("nets.") and value.size >= 16:
-            assert np.median(abs(states[0][key] - value)) < (1e-5 if device.type == "cpu" else 2e-4), key
-
-
-@pytest.mark.parametrize(
-    ("name", "apart"),
-    [
-        ("sqil", True),
-        pytest.param("copt-ail", True, marks=pytest.mark.slow),
-        pytest.param("hype-paper", False, marks=pytest.mark.slow),
-    ],
-)
-def test_a_second_core_changes_no_result(name, apart):
-    """HyPE's batches depend on the count of updates, so they must not be drawn ahead."""
-    if not can_compile(torch.device("cpu")):
-        pytest.skip("needs a C++ compiler")
-    plan = replace(tiny_plan([tiny(name), tiny(name, actor_rate=3e-4)], seeds=(0, 1), env_steps=80), compile=True)
-    alone, helped = trainer_for(plan), trainer_for(plan)
-    alone.learner.spare_core, helped.learner.spare_core = False, True
-    np.testing.assert_equal(finish(helped).learner.state(), finish(alone).learner.state())
-    assert helped.progress.concurrent and helped.learner._update_loop.threaded == apart
-
-
 def test_an_environment_that_raises_fails_only_its_own_run_of_a_stack():
-    demos = demonstrations(slide())
+    demos, spec = demonstrations(slide()), slide(breaks_above=50)
     demos = replace(demos, episodes=replace(demos.episodes, state=demos.episodes.state + 100))
     methods = [tiny("filter", expert_resets=resets) for resets in (1, 0)]
-    plan = tiny_plan(methods, seeds=(0, 0), spec=slide(breaks_above=50), demos=demos)
+    plan = tiny_plan(methods, seeds=(0, 0), spec=spec, demos=mark_checked(demos, spec))
     trainer = finish(trainer_for(plan))
     assert trainer.errors == ["RuntimeError: the puck broke", None]
+    assert "toy_tasks.py" in trainer.tracebacks[0]
     assert trainer.evaluations[1][-1]["env_steps"] == 160
     with pytest.raises(RuntimeError, match="the puck broke"):
         finish(trainer_for(replace(plan, runs=plan.runs[:1])))

@@ -49,17 +49,16 @@ class FlatEnv(gymnasium.Wrapper):
             _require_vector(part, spec.id)
         self.obs_widths = {key: flatdim(part) for key, part in chosen.items()}
         self._parts = tuple(x for key, part in chosen.items() for x in _leaves(part, (key,))) or tuple(_leaves(space))
-        self.observation_space = Box(-np.inf, np.inf, (sum(part.width for part in self._parts),), np.float32)
         self._own_actions: Any = env.action_space
         self._describe(spec)
 
     def _describe(self, spec: EnvSpec) -> None:
         self.env_spec = spec
-        self.action_space, actions = _flat_actions(self._own_actions, spec)
+        actions = _flat_actions(self._own_actions, spec)
         terminates = not spec.id.startswith(CONTROL_PREFIX) or spec.task.startswith("lqr")
-        self.spaces = Spaces(
-            obs_dim=flatdim(self.observation_space), parts=self._parts, terminates=terminates, **actions
-        )
+        obs_dim = sum(part.width for part in self._parts)
+        self.spaces = Spaces(obs_dim=obs_dim, parts=self._parts, terminates=terminates, **actions)
+        self.observation_space, self.action_space = gym_spaces(self.spaces)
 
     @property
     def unbounded(self) -> bool:
@@ -80,6 +79,10 @@ class FlatEnv(gymnasium.Wrapper):
         margin = BOUND_MARGIN * np.where(np.ptp(shown, axis=0) > 0, np.ptp(shown, axis=0), 1 + abs(shown[0]))
         low = np.where(np.isfinite(own_low), own_low, shown.min(0) - margin)
         high = np.where(np.isfinite(own_high), own_high, shown.max(0) + margin)
+        self.set_bounds(low, high)
+
+    def set_bounds(self, low: Any, high: Any) -> None:
+        """Keep actions within these bounds from now on, and note them in `env_spec`."""
         self._describe(replace(self.env_spec, action_bounds=(low, high)))
 
     def require(self, spaces: Spaces, owner: str) -> None:
@@ -178,6 +181,14 @@ class FlatEnv(gymnasium.Wrapper):
         return None
 
 
+def gym_spaces(spaces: Spaces) -> tuple[Box, Space]:
+    """The Gymnasium spaces of packed observations and flat actions."""
+    observations = Box(-np.inf, np.inf, (spaces.obs_dim,), np.float32)
+    if spaces.discrete:
+        return observations, Discrete(spaces.choices) if spaces.choices else MultiDiscrete(list(spaces.branches))
+    return observations, Box(np.array(spaces.low, np.float32), np.array(spaces.high, np.float32))
+
+
 def _described(spaces: Spaces) -> str:
     bounds = ", ".join(f"[{low:.6g}, {high:.6g}]" for low, high in zip(spaces.low, spaces.high, strict=True))
     choices = spaces.choices or list(spaces.branches)
@@ -223,18 +234,18 @@ def _require_vector(space: Space, name: str) -> None:
         )
 
 
-def _flat_actions(space: Space, spec: EnvSpec) -> tuple[Space, dict[str, Any]]:
-    """Our action space, and the fields of `Spaces` that describe it."""
+def _flat_actions(space: Space, spec: EnvSpec) -> dict[str, Any]:
+    """The fields of `Spaces` that describe an action space."""
     if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
         low, high = _action_bounds(space, spec)
-        return Box(low, high, dtype=np.float32), {"low": tuple(low.tolist()), "high": tuple(high.tolist())}
+        return {"low": tuple(low.tolist()), "high": tuple(high.tolist())}
     if spec.action_bounds:
         raise InputError(f"action_bounds needs a Box of floats, but {spec.id} has {space}. Remove action_bounds.")
     if isinstance(space, Discrete) and space.start == 0:
-        return Discrete(int(space.n)), {"choices": int(space.n)}
+        return {"choices": int(space.n)}
     if isinstance(space, MultiBinary) or (isinstance(space, MultiDiscrete) and not space.start.any()):
         counts = np.full(flatdim(space), 2) if isinstance(space, MultiBinary) else space.nvec.ravel()
-        return MultiDiscrete(counts), {"branches": tuple(counts.tolist())}
+        return {"branches": tuple(counts.tolist())}
     raise InputError(
         f"{spec.id} has the unsupported action space {space}. Actions must be a Box of floats, MultiBinary, or "
         "Discrete or MultiDiscrete counted from 0: convert them with a gymnasium.ActionWrapper in a factory."

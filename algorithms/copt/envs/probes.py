@@ -1,12 +1,14 @@
 """Short episodes with fixed actions, which show how an environment behaves and whether it has changed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from copt.envs import EnvSpec, make_env
 from copt.envs.flat import FlatEnv
+from copt.envs.simulators import is_batched, is_stock
+from copt.envs.vector import VectorAdapter
 from copt.errors import InputError
 from copt.redaction import is_secret
 
@@ -42,12 +44,33 @@ def probe_actions(env: FlatEnv, seed: int, steps: int) -> np.ndarray:
     return np.float32(low + (high - low) * rng.uniform(0.25, 0.75, (steps, len(low))))
 
 
-def repeats_itself(env: FlatEnv) -> bool:
-    """Whether the same seed and actions give the same episode again."""
+class SimulatorTraits(NamedTuple):
+    """What training has to allow for in an environment."""
+
+    limit: int
+    vector: bool
+    """It is a vector environment whose slots only step together."""
+    stock: bool
+    """Copies of it are cheap and independent, so evaluation plays its episodes in lock step."""
+    repeats: bool
+    """The same seed and actions give the same episode."""
+    shared: bool
+    """A process can hold only one copy."""
+
+
+def traits_of(env: FlatEnv) -> SimulatorTraits:
+    """Find the traits of a user's environment by trying it."""
+    vector, stock = isinstance(env.env, VectorAdapter), is_stock(env)
+    repeats = not vector and (stock or _repeats_itself(env))
+    shared = not (stock or is_batched(env)) and _is_shared(env, repeats)
+    return SimulatorTraits(env.limit, vector, stock, repeats, shared)
+
+
+def _repeats_itself(env: FlatEnv) -> bool:
     return all(_same(probe(env, seed), probe(env, seed)) for seed in range(2))
 
 
-def is_shared(env: FlatEnv, repeats: bool) -> bool:
+def _is_shared(env: FlatEnv, repeats: bool) -> bool:
     """Whether a second copy is impossible, is the same object, or moves this one, as with a global physics client."""
     try:
         other = make_env(env.env_spec)

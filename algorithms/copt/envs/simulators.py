@@ -44,6 +44,9 @@ def _raise(slot: int, error: Exception) -> None:
 class Simulator(ABC):
     """A fixed number of slots, each playing one episode at a time. The caller resets a slot after its episode."""
 
+    resets_singly = True
+    """Whether one slot can be reset at any time, so that its episode can be cut short."""
+
     def __init__(self, env: FlatEnv, size: int) -> None:
         self.env, self.size = env, size
         self.obs = np.zeros((size, env.spaces.obs_dim), np.float32)
@@ -135,7 +138,7 @@ class VectorSimulator(Simulator):
 
     def __init__(self, env: FlatEnv, adapter: VectorAdapter) -> None:
         super().__init__(env, adapter.size)
-        self.adapter = adapter
+        self.adapter, self.resets_singly = adapter, adapter.resets_singly
         self._raw: Any = None
         self._live, self._waiting, self._at_start = np.zeros((3, self.size), bool)
         self._seeds = np.arange(self.size)
@@ -147,7 +150,7 @@ class VectorSimulator(Simulator):
     def _start_episodes(self) -> None:
         if not self._waiting.any():
             return
-        if self._waiting.all() or self.adapter.resets_singly:
+        if self._waiting.all() or self.resets_singly:
             self.env.claim()
             self._raw = self._guarded(self.adapter.reset_many, self._waiting, self._seeds)
             self.obs[self._waiting] = self.env.flatten(self._raw, self.size)[self._waiting]

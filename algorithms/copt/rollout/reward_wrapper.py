@@ -1,5 +1,6 @@
 """A Gymnasium environment that pays a learned reward in place of its own."""
 
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,17 @@ class LearnedRewardWrapper(gymnasium.Wrapper):
         flat = FlatEnv(env, None, EnvSpec(str(env), obs_keys=obs_keys))
         flat.require(self.learned_reward.spaces, "reward")
         self._flatten = flat.flatten
+        self._steps: deque[tuple[np.ndarray, ...]] = deque(maxlen=self.learned_reward.window)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         obs, info = self.env.reset(seed=seed, options=options)
         self._obs = self._flatten(obs)
+        self._steps.clear()
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         obs, true_reward, terminated, truncated, info = self.env.step(action)
         before, self._obs = self._obs, self._flatten(obs)
-        taken = np.reshape(action, 1 if self.learned_reward.spaces.discrete else (1, -1))
-        [reward] = self.learned_reward(before[None], taken, self._obs[None])
-        return obs, float(reward), terminated, truncated, {**info, "true_reward": true_reward}
+        self._steps.append((before, np.array(action).ravel(), self._obs))
+        reward = self.learned_reward.latest(*map(np.stack, zip(*self._steps, strict=True)))
+        return obs, reward, terminated, truncated, {**info, "true_reward": true_reward}

@@ -1,26 +1,31 @@
 """Training rollouts for a stack of runs.
 
-An order says everything about the steps to take, including how far each episode has come. A sampler's live
+A request says everything about the steps to take, including how far each episode has come. A sampler's live
 environments are therefore only a cache: a new sampler, after a crash or a resume, replays the episode's actions and
-returns the same rows.
+returns the same rows. A vector environment cannot be replayed, and starts new episodes instead.
 """
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
 
 from copt.core.agent import Weights
 from copt.core.batch import Rows
 from copt.core.draws import derive_seed
+from copt.core.explorer import Explorer
 from copt.core.networks import Architecture
-from copt.core.scaling import Scaling
-from copt.envs import EnvSpec, episode_limit, make_env
+from copt.envs import EnvSpec
+from copt.envs.failures import Failure
+from copt.envs.simulators import EnvList, Simulator, Simulators, Transitions
 from copt.envs.states import set_state
+from copt.rollout.loop import Observer, rollout
+
+TaskSignal = Literal["reward", "success"] | None
+"""What the environment contributes to `Rows.reward`. An imitator gets nothing unless it has a `task_weight`."""
+
+_NOTHING = np.zeros(0, np.float32)
 
 
 class ExpertStarts(NamedTuple):
@@ -33,10 +38,11 @@ class ExpertStarts(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where one environment stands: its episode's number, and the actions taken in it so far."""
+    """Where one environment stands: its episode's number, the actions taken in it, and what the policy remembers."""
 
-    episode: int = 0
-    actions: np.ndarray = np.zeros(0, np.float32)
+    episode: int
+    actions: np.ndarray = _NOTHING
+    memory: np.ndarray = _NOTHING
 
 
 @dataclass(frozen=True)
@@ -44,175 +50,249 @@ class Stream:
     """One environment of one run, and the way its episodes start and are cut short."""
 
     run: int
+    env: int
+    for_reward: bool
+    """Whether its rollouts serve the reward alone."""
     seed: int
-    name: str
     cut_share: float
     cut_steps: int
     expert_resets: float
 
-    def noise(self, env_steps: int, steps: int, width: int) -> np.ndarray:
-        """Uniforms for the round that starts at `env_steps`."""
-        return np.random.default_rng(derive_seed(self.seed, self.name, env_steps)).random((steps, width), np.float32)
+    @property
+    def name(self) -> str:
+        """What tells it from the run's other streams."""
+        return f"{'reward' if self.for_reward else 'env'}{self.env}"
+
+    @property
+    def key(self) -> str:
+        """What tells it from every other stream of the stack."""
+        return f"{self.run}.{self.name}"
+
+    def generator(self, *keys: int | str) -> np.random.Generator:
+        """Random numbers that depend only on the run's seed, the stream's name and `keys`."""
+        return np.random.default_rng(derive_seed(self.seed, self.name, *keys))
 
 
-@dataclass(frozen=True)
-class Setup:
+@dataclass(frozen=True, kw_only=True)
+class RolloutSetup:
+    """What stays the same for all rollouts of a stack."""
+
     spec: EnvSpec
     architecture: Architecture
     scaling: Weights
-    true_reward: bool
-    starts: ExpertStarts | None
+    task_signal: TaskSignal = None
+    starts: ExpertStarts | None = None
+    shared_simulator: bool = False
+    """Whether a process can hold only one copy of the environment."""
     isolate: bool = False
     """Report an environment's exception as its run's failure, so that the rest of a stack can go on."""
 
-    @contextmanager
-    def guard(self, failures: dict[int, str], run: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self.isolate:
-                raise
-            failures[run] = f"{type(error).__name__}: {error}"
-
 
 @dataclass(frozen=True)
-class Order:
-    """`streams` holds equally many environments for each run in `weights`, run by run."""
+class SampleRequest:
+    """One worker's share of a round. `streams` holds equally many environments for each run in `weights`, in order."""
 
     weights: Weights
-    streams: list[Stream]
-    cursors: list[Cursor]
+    streams: tuple[Stream, ...]
+    cursors: list[Cursor | None]
     steps: list[int]
     env_steps: int
     random: bool
 
 
 class Sample(NamedTuple):
-    rows: dict[Stream, Rows]
-    cursors: dict[Stream, Cursor]
-    failures: dict[int, str]
+    """The rows of a request, where its streams then stand by key, and the runs whose environment failed."""
 
-
-def load_weights(network: torch.nn.Module, weights: Weights) -> None:
-    network.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
-
-
-class _Episode:
-    """A live environment, following one stream."""
-
-    def __init__(self, setup: Setup, stream: Stream) -> None:
-        self.setup, self.stream = setup, stream
-        self.env = make_env(setup.spec, rewards=setup.true_reward)
-        self.number = -1
-        self.actions: list[Any] = []
-
-    def start(self, number: int) -> None:
-        stream, starts = self.stream, self.setup.starts
-        rng = np.random.default_rng(derive_seed(stream.seed, stream.name, "episode", number))
-        self.number, self.actions = number, []
-        self.obs = self.env.reset(seed=int(rng.integers(1 << 31)))[0]
-        self.cut = stream.cut_steps if rng.random() < stream.cut_share else episode_limit(self.env)
-        if starts is not None and rng.random() < stream.expert_resets:
-            row = rng.integers(len(starts.obs))
-            set_state(self.env, starts.state[row], int(starts.elapsed[row]))
-            self.obs = starts.obs[row]
-
-    def seek(self, cursor: Cursor) -> None:
-        if self.number != cursor.episode or not np.array_equal(self.cursor.actions, cursor.actions):
-            self.start(cursor.episode)
-            for action in cursor.actions:
-                self.step(action)
-
-    @property
-    def cursor(self) -> Cursor:
-        return Cursor(self.number, np.array(self.actions))
-
-    def step(self, action: np.ndarray) -> tuple[Any, ...]:
-        """The columns of `Rows`. A time limit or a cut ends the episode but is no termination."""
-        obs = self.obs
-        self.obs, reward, terminated, truncated, _ = self.env.step(action)
-        self.actions.append(action)
-        last = terminated or truncated or len(self.actions) >= self.cut
-        row = obs, action, self.obs, reward, terminated, last, self.stream.run
-        if last:
-            self.start(self.number + 1)
-        return row
-
-
-class _Explorer(torch.nn.Module):
-    """Raw observations and uniforms, both [runs, environments, ...], to one action for each environment."""
-
-    def __init__(self, actor: torch.nn.Module, scaling: Scaling) -> None:
-        super().__init__()
-        self.actor, self.scaling = actor, scaling
-
-    def forward(self, obs: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
-        unit = self.actor(self.scaling.features(obs)).sample(uniform)
-        # A run can overflow before the trainer sees it diverge, and must not take the others down.
-        return self.scaling.from_unit(unit.nan_to_num()).flatten(0, 1)
+    rows: Rows | None
+    cursors: dict[str, Cursor]
+    failures: dict[int, Failure]
 
 
 class Sampler:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.scaling = Scaling(setup.architecture)
-        load_weights(self.scaling, setup.scaling)
-        self._explorers: dict[tuple[int, int], tuple[torch.nn.Module, Any]] = {}
-        self._episodes: dict[Stream, _Episode] = {}
+    """Takes the steps that requests ask for, in simulators that it keeps between them."""
 
-    def _explorer(self, weights: Weights, runs: int, envs: int) -> Any:
-        """Traced, since Python's share of so small a network would cost more than most simulators' steps."""
-        if (runs, envs) not in self._explorers:
-            architecture = self.setup.architecture
-            actor, spaces = architecture.actor(runs).requires_grad_(False), architecture.spaces
-            example = torch.zeros(runs, envs, spaces.obs_dim), torch.zeros(runs, envs, spaces.action_dim)
-            with warnings.catch_warnings(action="ignore"):  # that the shapes are fixed
-                traced = torch.jit.trace(_Explorer(actor, self.scaling), example, check_trace=False)
-            self._explorers = {(runs, envs): (actor, traced.forward)}
-        network, explore = self._explorers[runs, envs]
-        load_weights(network, weights)
-        return explore
+    def __init__(self, setup: RolloutSetup, simulators: Simulators, observer: Observer | None = None) -> None:
+        self.setup, self.simulators, self.observer = setup, simulators, observer
+        self._episodes: dict[tuple[Stream, ...], _Episodes] = {}
 
-    @torch.inference_mode()
-    @torch.jit.optimized_execution(False)  # it would change rounding after the first few calls
-    def sample(self, order: Order) -> Sample:
-        runs, longest = len(next(iter(order.weights.values()))), max(order.steps)
-        explore = self._explorer(order.weights, runs, len(order.streams) // runs)
-        episodes = [self._episode(stream, cursor) for stream, cursor in zip(order.streams, order.cursors, strict=True)]
-        width = self.setup.architecture.spaces.action_dim
-        uniforms = torch.from_numpy(np.stack([s.noise(order.env_steps, longest, width) for s in order.streams], 1))
-        rows: list[list[tuple[Any, ...]]] = [[] for _ in episodes]
-        failures: dict[int, str] = {}
-        for step, uniform in enumerate(uniforms.unflatten(1, (runs, -1))):
-            if order.random:
-                actions = self.scaling.from_unit(2 * uniform - 1).flatten(0, 1).numpy()
-            else:
-                obs = np.array([episode.obs for episode in episodes]).reshape(*uniform.shape[:2], -1)
-                actions = explore(torch.from_numpy(obs), uniform).numpy()
-            for episode, action, steps, taken in zip(episodes, actions, order.steps, rows, strict=True):
-                if step < steps and episode.stream.run not in failures:
-                    with self.setup.guard(failures, episode.stream.run):
-                        taken.append(episode.step(action))
-        fragments = {}
-        for stream, taken in zip(order.streams, rows, strict=True):
-            if stream.run not in failures:
-                with self.setup.guard(failures, stream.run):
-                    fragments[stream] = self._fragment(taken)
-        return Sample(fragments, {episode.stream: episode.cursor for episode in episodes}, failures)
+    def sample(self, request: SampleRequest) -> Sample:
+        """The same request always gives the same rows, if the environment follows its seeds."""
+        if request.streams not in self._episodes:
+            simulator = self.simulators.for_training(len(request.streams))
+            if self.observer:
+                self.observer.opened(simulator)
+            self._episodes[request.streams] = _Episodes(self.setup, request.streams, simulator, self.observer)
+        return self._episodes[request.streams].sample(request)
 
-    def _fragment(self, taken: list[tuple[Any, ...]]) -> Rows:
-        rows = Rows(*map(np.array, zip(*taken, strict=True)))
-        if not np.isfinite(rows.next_obs).all():
-            raise FloatingPointError(f"The environment {self.setup.spec.id} returned a non-finite observation.")
-        rows.last[-1] = True
-        return rows._replace(reward=rows.reward.astype(np.float32))
 
-    def _episode(self, stream: Stream, cursor: Cursor) -> _Episode:
-        if stream not in self._episodes:
-            self._episodes[stream] = _Episode(self.setup, stream)
-        self._episodes[stream].seek(cursor)
-        return self._episodes[stream]
+class _Episodes:
+    """The episodes under way in one simulator, with a slot for each stream."""
 
-    def close(self) -> None:
-        for episode in self._episodes.values():
-            episode.env.close()
+    def __init__(
+        self, setup: RolloutSetup, streams: Sequence[Stream], simulator: Simulator, observer: Observer | None
+    ) -> None:
+        self.setup, self.streams, self.simulator, self.observer = setup, streams, simulator, observer
+        self.runs, self.envs = np.array([[stream.run, stream.env] for stream in streams]).T
+        self.run_count = len(set(self.runs))
+        self.explorer = Explorer(setup.architecture, setup.scaling, self.run_count, len(streams) // self.run_count)
+        self.numbers = [-1] * len(streams)
+        self.actions: list[list[np.ndarray]] = [[] for _ in streams]
+        """Of each slot's episode so far, in pieces."""
+        self.surplus: Rows | None = None
+        """Rows that a vector environment took beyond what was asked for. They open the next round."""
+        self.owed = np.zeros(len(streams), np.int64)
+        self.failures: dict[int, Failure] = {}
+        simulator.on_error = self._fail
+
+    def sample(self, request: SampleRequest) -> Sample:
+        self.explorer.load(request.weights)
+        self.owed, self.failures = np.array(request.steps), {}
+        if isinstance(self.simulator, EnvList):
+            rows, cursors = self._sample_list(self.simulator, request)
+        else:
+            rows, cursors = self._sample_vector(request)
+        if rows is not None and self.failures:
+            rows = rows.take(~np.isin(rows.run, list(self.failures)))
+        return Sample(rows, cursors, self.failures)
+
+    def _fail(self, slot: int, error: Exception) -> None:
+        if not self.setup.isolate:
+            raise error
+        self.failures.setdefault(int(self.runs[slot]), Failure.of(error))
+        self.owed[self.runs == self.runs[slot]] = 0
+
+    # Separate environments
+
+    def _sample_list(self, simulator: EnvList, request: SampleRequest) -> tuple[Rows | None, dict[str, Cursor]]:
+        slots, steps, cursors = np.flatnonzero(self.owed), [], {}
+        for group in slots[:, None] if simulator.shared else [slots]:
+            for slot in group:
+                self._seek(simulator, slot, request.cursors[slot] or Cursor(0))
+            turn = np.isin(np.arange(simulator.size), group)
+            act = _Acting(self, request, group)
+            for step in rollout(simulator, act, lambda turn=turn: turn & (self.owed > 0), self.observer):  # type: ignore[misc]
+                steps.append(step)
+                for slot, action in zip(step.slots.tolist(), step.action, strict=True):
+                    self.actions[slot].append(action[None])
+                    self.owed[slot] -= 1
+                self._start_next(step)
+            for slot in group:
+                taken = np.concatenate(self.actions[slot]) if self.actions[slot] else _NOTHING
+                self.actions[slot] = [taken] if len(taken) else []
+                cursors[self.streams[slot].key] = Cursor(self.numbers[slot], taken, self.explorer.state(slot))
+        return self._rows(steps), cursors
+
+    def _seek(self, simulator: EnvList, slot: int, cursor: Cursor) -> None:
+        """Bring a slot to `cursor`, by replaying its episode unless it is there already."""
+        [taken] = self.actions[slot] or [_NOTHING]
+        there = self.numbers[slot] == cursor.episode and np.array_equal(taken, cursor.actions)
+        if not there or simulator.envs[slot].interrupted:
+            self._start({slot: cursor.episode})
+            self.actions[slot] = [cursor.actions] if len(cursor.actions) else []
+            only = np.arange(simulator.size) == slot
+
+            def recorded(acting: np.ndarray) -> np.ndarray:
+                return np.repeat(cursor.actions[simulator.steps[slot], None], simulator.size, 0)
+
+            def behind() -> np.ndarray:
+                return only & (self.owed > 0) & (simulator.steps < len(cursor.actions))
+
+            for step in rollout(simulator, recorded, behind):
+                if self._start_next(step):  # it does not repeat itself, and has ended sooner this time
+                    return
+        self.explorer.restore(slot, cursor.memory)
+
+    # A vector environment
+
+    def _sample_vector(self, request: SampleRequest) -> tuple[Rows | None, dict[str, Cursor]]:
+        simulator, slots = self.simulator, np.arange(self.simulator.size)
+        if self.numbers[0] < 0 or simulator.env.interrupted:
+            self._start({slot: cursor.episode + 1 if cursor else 0 for slot, cursor in enumerate(request.cursors)})
+        steps, idle = [], 0
+        taken = np.zeros(self.runs.max() + 1, np.int64)
+        if self.surplus is not None:
+            taken += np.bincount(self.surplus.run, minlength=len(taken))
+
+        def short() -> np.ndarray:
+            return (taken < np.bincount(self.runs, self.owed))[self.runs]
+
+        for step in rollout(simulator, _Acting(self, request, slots), short, self.observer):
+            steps.append(step)
+            idle = 0 if short()[step.slots].any() else idle + 1
+            taken += np.bincount(self.runs[step.slots], minlength=len(taken))
+            self._start_next(step)
+            if idle > simulator.env.limit:  # a run's slots all wait for episodes that the simulator never ends
+                self._start({slot: number + 1 for slot, number in enumerate(self.numbers)})
+        cursors = {stream.key: Cursor(number) for stream, number in zip(self.streams, self.numbers, strict=True)}
+        if not (parts := [part for part in (self.surplus, self._rows(steps)) if part is not None]):
+            return None, cursors
+        rows, due, kept = Rows.join(parts), [], []
+        for run in np.unique(self.runs):
+            own, asked = np.flatnonzero(rows.run == run), self.owed[self.runs == run].sum()
+            due.append(own[:asked])
+            kept.append(own[asked:][-simulator.size :])
+        self.surplus = rows.take(np.concatenate(kept))
+        return rows.take(np.concatenate(due)), cursors
+
+    # Both
+
+    def _start_next(self, step: Transitions) -> bool:
+        """Start the next episode wherever one has ended, and say whether any has."""
+        ended = step.slots[step.terminated | step.truncated].tolist()
+        if ended:
+            self._start({slot: self.numbers[slot] + 1 for slot in ended})
+        return bool(ended)
+
+    def _start(self, numbers: dict[int, int]) -> None:
+        """Start the episode of the given number in each slot. Its seed, cut and start depend on that number alone."""
+        simulator, starts = self.simulator, self.setup.starts
+        generators = {slot: self.streams[slot].generator("episode", number) for slot, number in numbers.items()}
+        simulator.reset(list(numbers), [int(rng.integers(1 << 31)) for rng in generators.values()])
+        for slot, rng in generators.items():
+            stream = self.streams[slot]
+            self.numbers[slot], self.actions[slot] = numbers[slot], []
+            self.explorer.reset(slot)
+            cut = min(stream.cut_steps if rng.random() < stream.cut_share else np.inf, simulator.env.limit)
+            if starts is not None and rng.random() < stream.expert_resets and isinstance(simulator, EnvList):
+                row = rng.integers(len(starts.obs))
+                simulator.obs[slot] = starts.obs[row]
+                try:
+                    set_state(simulator.envs[slot], starts.state[row], int(starts.elapsed[row]))
+                except Exception as error:
+                    self._fail(slot, error)
+            if stream.env and stream.cut_share and not numbers[slot]:
+                cut = 1 + rng.integers(cut)  # or many environments would all be at the same stage of their episodes
+            if simulator.resets_singly:
+                simulator.cuts[slot] = cut
+
+    def _rows(self, steps: list[Transitions]) -> Rows | None:
+        """A time limit or a cut ends the episode but is no termination."""
+        if not steps:
+            return None
+        columns = map(np.concatenate, zip(*(step[:-1] for step in steps), strict=True))
+        slots, obs, action, next_obs, reward, terminated, truncated, success = columns
+        signal = {"reward": reward, "success": success > 0, None: np.zeros(len(slots))}[self.setup.task_signal]
+        for slot in np.unique(slots[~np.isfinite(signal)]):
+            self._fail(slot, FloatingPointError(f"The environment {self.setup.spec.id} returned a non-finite reward."))
+        last = terminated | truncated
+        return Rows(obs, action, next_obs, np.float32(signal), terminated, last, self.runs[slots], self.envs[slots])
+
+
+class _Acting:
+    """The exploring policy for one round. Each stream has its own noise, whichever worker holds it."""
+
+    def __init__(self, episodes: _Episodes, request: SampleRequest, slots: np.ndarray) -> None:
+        self.simulator, self.explorer, self.random = episodes.simulator, episodes.explorer, request.random
+        self.noise = self._noise(request, slots)
+
+    def _noise(self, request: SampleRequest, slots: np.ndarray) -> Iterator[np.ndarray]:
+        generators = {slot: request.streams[slot].generator(request.env_steps) for slot in slots}
+        shape = max(request.steps), self.explorer.noise_width
+        while True:
+            block = np.zeros((shape[0], self.simulator.size, shape[1]), np.float32)
+            for slot, rng in generators.items():
+                block[:, slot] = rng.random(shape, np.float32)
+            yield from block
+
+    def __call__(self, acting: np.ndarray) -> np.ndarray:
+        return self.explorer.act(self.simulator.obs, next(self.noise), random=self.random, active=acting)

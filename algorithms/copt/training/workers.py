@@ -1,24 +1,46 @@
-"""The two sides that the trainer drives, wherever they run."""
+"""The two sides that the trainer drives, wherever they run: a learner, and workers that hold the simulators."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from copt.core.agent import Progress, Weights
+from copt.core.agent import LearnerStatus, Weights
 from copt.core.batch import Rows
-from copt.rollout.evaluation import Exam, Grade, Reference, evaluate
-from copt.rollout.sampler import Order, Sample, Sampler, Setup
+from copt.core.policy import Policy
+from copt.envs.failures import Failure
+from copt.envs.simulators import Simulator, Simulators
+from copt.methods.learned_reward import LearnedReward
+from copt.rollout.evaluation import Evaluation, Reference, evaluate
+from copt.rollout.loop import Observer
+from copt.rollout.play import LOCK_STEP, Played, play_in
+from copt.rollout.sampler import RolloutSetup, Sample, Sampler, SampleRequest
 
 
-class Learning(Protocol):
+class Learner(Protocol):
     """An `Agent`, or a stand-in that forwards to one."""
 
-    def progress(self) -> Progress: ...
-    def pretrain(self) -> Progress: ...
-    def learn(self, rows: Rows, env_steps: int) -> Progress: ...
+    def progress(self) -> LearnerStatus: ...
+    def pretrain(self) -> LearnerStatus: ...
+    def learn(self, rows: Rows, env_steps: int) -> LearnerStatus: ...
     def weights(self, *names: str) -> dict[str, Weights]: ...
     def state(self) -> Weights: ...
     def load_state(self, state: Weights) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRequest:
+    """Episodes for a worker to play, one for each seed."""
+
+    policy: Policy
+    reward: LearnedReward | None
+    seeds: list[int]
+    whole: bool
+    """Whether these are all the episodes, so that the worker evaluates them. Otherwise it returns them."""
+    slots: int | None
+    """The size of the worker's simulator for training, which a vector environment has for both purposes."""
+
+
+Request = SampleRequest | EvaluationRequest
 
 
 @dataclass(frozen=True)
@@ -30,35 +52,62 @@ class Pending:
 
 
 class Workers(Protocol):
+    """A pool of `count` workers. A request may be repeated, since it holds everything that its result depends on."""
+
     count: int
 
-    def brief(self, setup: Setup, reference: Reference | None) -> None: ...
-    def submit(self, index: int, job: Order | Exam) -> Pending: ...
+    def configure(self, setup: RolloutSetup, reference: Reference | None) -> None: ...
+    def submit(self, index: int, request: Request) -> Pending: ...
+    def close(self) -> None: ...
 
 
 class Worker:
-    """Does jobs on the spot. As `Workers`, it is a pool of one in this process."""
+    """Serves requests on the spot. As `Workers`, it is a pool of one in this process."""
 
     count = 1
-    sampler: Sampler | None = None
 
-    def brief(self, setup: Setup, reference: Reference | None) -> None:
-        self.sampler, self.reference = Sampler(setup), reference
+    def __init__(self, training: Observer | None = None, evaluation: Observer | None = None) -> None:
+        self._observers = training, evaluation
+        self._simulators: Simulators | None = None
 
-    def do(self, job: Order | Exam) -> Sample | Grade | str:
-        """In a stack, an exam whose environment raises gives the cause in place of a grade."""
-        assert self.sampler
-        if isinstance(job, Order):
-            return self.sampler.sample(job)
-        failure: dict[int, str] = {}
-        with self.sampler.setup.guard(failure, 0):
-            return evaluate(job, self.reference)
-        return failure[0]
+    def configure(self, setup: RolloutSetup, reference: Reference | None) -> None:
+        """Start afresh with these settings. Environments are built when they are first needed."""
+        self.close()
+        self.setup, self.reference = setup, reference
 
-    def submit(self, index: int, job: Order | Exam) -> Pending:
-        result = self.do(job)
+    def serve(self, request: Request) -> Sample | Evaluation | list[Played] | Failure:
+        """In a stack, an evaluation whose environment raises gives the failure as its result."""
+        if self._simulators is None:
+            self._simulators = Simulators(self.setup.spec, shared=self.setup.shared_simulator)
+            self._sampler = Sampler(self.setup, self._simulators, self._observers[0])
+            self._for_evaluation: Simulator | None = None
+        if isinstance(request, SampleRequest):
+            return self._sampler.sample(request)
+        try:
+            played = self._play(self._simulators, request)
+        except Exception as error:
+            if not self.setup.isolate:
+                raise
+            return Failure.of(error)
+        if request.whole:
+            return evaluate(played, request.policy, request.reward, self.reference)
+        return [replace(episode, info=[]) for episode in played]
+
+    def _play(self, simulators: Simulators, request: EvaluationRequest) -> list[Played]:
+        observer = self._observers[1]
+        if self._for_evaluation is None:
+            self._for_evaluation = simulators.for_episodes(min(len(request.seeds), LOCK_STEP), request.slots)
+            if observer:
+                observer.opened(self._for_evaluation)
+        return play_in(self._for_evaluation, request.policy, request.seeds, observer=observer)
+
+    def submit(self, index: int, request: Request) -> Pending:
+        """Serve the request before returning."""
+        result = self.serve(request)
         return Pending(lambda: result)
 
     def close(self) -> None:
-        if self.sampler:
-            self.sampler.close()
+        """Close the environments. A later request builds new ones."""
+        simulators, self._simulators = self._simulators, None
+        if simulators:
+            simulators.close()
