@@ -1,13 +1,17 @@
 """The RLlib classes, used as RLlib's users would, and held equal to the loop without Ray."""
 
+from collections import Counter
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 from ray import tune
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from scipy.stats import ks_2samp
 from toy_tasks import Slide, demonstrations, finish, slide, tiny, tiny_plan
 
+from copt.core.explorer import Explorer
 from copt.errors import InputError
 from copt.local import trainer_for
 from copt.rllib import Imitation, ImitationConfig
@@ -56,7 +60,13 @@ def test_remote_runners_give_the_weights_of_the_bare_loop(without_ray):
     obs = torch.tensor([[0.3, 5.0], [-40.0, 5.0]])
     module = algorithm.get_module()
     torch.testing.assert_close(module.forward_inference({"obs": obs})["actions"], without_ray.policy()(obs))
-    assert (abs(module.forward_exploration({"obs": obs.repeat(50, 1)})["actions"] - 50) <= 50).all()
+    torch.manual_seed(0)
+    explored = module.forward_exploration({"obs": obs[:1].repeat(4000, 1)})["actions"]
+    explorer = Explorer(without_ray.plan.architecture, without_ray.scaling, 1, 4000)
+    explorer.load(without_ray.latest(0).networks["deployed"])
+    in_training = explorer.act(obs[:1].repeat(4000, 1).numpy(), np.random.default_rng(0).random((4000, 1), np.float32))
+    assert explored.std() > 1 and ks_2samp(explored[:, 0], in_training[:, 0]).pvalue > 1e-3
+    assert result["env_runners"]["episode_len_max"] == 20
     algorithm.stop()
 
 
@@ -75,15 +85,87 @@ def test_it_is_a_tune_trainable(without_ray, tmp_path):
     assert result.metrics["eval_return"] == without_ray.evaluations[0][-1]["mean_return"]
 
 
-def test_an_environment_registered_with_tune_is_accepted():
-    tune.register_env("slide", lambda env_config: Slide(**env_config))
-    result = train_out(config().environment("slide", env_config={"kwargs": {}, "cliff": 1.2}).build_algo())
-    assert result["env_steps"] == 160
+def test_a_creator_registered_with_tune_learns_where_it_runs(tmp_path):
+    def create(context):
+        (tmp_path / f"{context.worker_index}-of-{context.num_workers}-env-{context.vector_index}").touch()
+        return Slide(**context)
+
+    tune.register_env("slide", create)
+    registered = config().environment("slide", env_config={"kwargs": {}, "cliff": 1.2})
+    algorithm = registered.env_runners(num_env_runners=1, num_envs_per_env_runner=2).build_algo()
+    assert train_out(algorithm)["env_steps"] == 160
+    algorithm.stop()
+    assert {file.name for file in tmp_path.iterdir()} == {"0-of-0-env-0", "1-of-1-env-0", "1-of-1-env-1"}
 
 
-def test_rllibs_own_hyperparameters_are_refused_rather_than_ignored():
-    with pytest.raises(InputError, match="hyperparameters"):
-        config().training(lr=0.5).build_algo()
+def test_callbacks_see_every_episode_and_their_metrics_reach_the_result():
+    events, whole = Counter(), []
+
+    class Counting(RLlibCallback):
+        def on_algorithm_init(self, *, algorithm, **kwargs):
+            events["init"] += algorithm.trainer.env_steps == 0
+
+        def on_episode_start(self, *, episode, **kwargs):
+            events["start"] += len(episode) == 0
+
+        def on_episode_step(self, *, metrics_logger, env_runner, **kwargs):
+            events["training step" if metrics_logger is env_runner.metrics else "evaluation step"] += 1
+
+        def on_episode_end(self, *, episode, metrics_logger, env_runner, **kwargs):
+            events["end"] += 1
+            metrics_logger.log_value("ended", 1, reduce="lifetime_sum")
+            if metrics_logger is env_runner.metrics and (len(episode) == 20 or episode.is_terminated):
+                whole.append(episode.get_return())
+
+    def count_evaluation(**kwargs):
+        events["evaluations"] += 1
+
+    counted = config().imitation(iteration_s=600).callbacks(Counting, on_evaluate_end=count_evaluation)
+    result = train_out(counted.build_algo())
+    assert (events["init"], events["evaluations"]) == (1, 3)
+    assert (events["training step"], events["evaluation step"]) == (160, result["eval_steps"])
+    assert events["start"] - events["end"] in (0, 1)
+    assert result["env_runners"]["ended"] == events["end"] - 3
+    assert result["env_runners"]["episode_return_mean"] == pytest.approx(np.mean(whole))
+
+
+def test_weights_move_to_another_algorithm_and_the_learner_s_module_acts_with_them():
+    trained, fresh = config().build_algo(), config().debugging(seed=1).build_algo()
+    train_out(trained)
+    obs = torch.tensor([[0.3, 5.0], [-0.9, 5.0]])
+    expected = trained.policy()(obs)
+    assert not torch.allclose(fresh.policy()(obs), expected)
+    fresh.set_weights(weights := trained.get_weights())
+    torch.testing.assert_close(fresh.policy()(obs), expected)
+    [acted] = fresh.learner_group.foreach_learner(lambda x: x.module["default_policy"].forward_inference({"obs": obs}))
+    torch.testing.assert_close(acted.get()["actions"], expected)
+    weights["default_policy"].popitem()
+    with pytest.raises(InputError, match="does not fit"):
+        fresh.set_weights(weights)
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "value"),
+    [
+        ("training", "lr", 1e-3),
+        ("training", "gamma", 0.99),
+        ("training", "num_epochs", 3),
+        ("env_runners", "env_to_module_connector", lambda *args: []),
+        ("env_runners", "explore", False),
+        ("env_runners", "rollout_fragment_length", 10),
+        ("environment", "clip_rewards", True),
+        ("rl_module", "model_config", {"fcnet_hiddens": [8]}),
+        ("evaluation", "evaluation_interval", 1),
+        ("evaluation", "evaluation_config", {"explore": True}),
+        ("evaluation", "evaluation_duration_unit", "timesteps"),
+        ("evaluation", "evaluation_duration", "auto"),
+        ("evaluation", "custom_evaluation_function", print),
+        ("reporting", "min_time_s_per_iteration", 5),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused_by_name(section, name, value):
+    with pytest.raises(InputError, match=name):
+        getattr(ImitationConfig(), section)(**{name: value}).validate()
 
 
 @pytest.mark.slow

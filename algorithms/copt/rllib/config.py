@@ -1,59 +1,69 @@
 """RLlib's configuration, carrying ours."""
 
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import NotProvided
 
-from copt.demos.dataset import Demos
 from copt.errors import InputError
-from copt.methods import build_method
 from copt.rllib.embedded import ensure_ray
 from copt.rllib.learner import ImitationLearner
 from copt.rllib.module import ImitationModule
+from copt.rllib.options import refuse_unsupported
 from copt.rllib.runner import ImitationRunner, env_spec
-from copt.training.plan import Plan, Run
+from copt.training.parallel import build_for_envs
+from copt.training.plan import DemoSource, Plan, Run
 
 UNCHANGED: Any = NotProvided
 
 
 class ImitationConfig(AlgorithmConfig):
-    """Hyperparameters go in `imitation(hyperparameters=...)`; RLlib's `training(...)` options are refused."""
+    """What to learn goes in `imitation(...)`. An option of RLlib's either takes effect or is refused by name."""
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class or resolve_name("copt.rllib.algorithm:Imitation"))
         self.method = "copt-ail"
         self.hyperparameters: Mapping[str, Any] = {}
-        self.demos: Demos | str | Path | None = None
+        self.demos: DemoSource = None
         self.num_demos: int | None = None
         self.env_steps = 50_000
         self.eval_every: int | None = None
         self.runs: Sequence[Run] | None = None
+        self.stop: Mapping[str, float] | None = None
+        self.init: str | Path | None = None
         self.compile: bool | None = None
         self.threads: int | None = None
         self.iteration_s = 2.0
 
+        self.runner_callbacks: list[type] | None = None
         self.env_runner_cls: Any = ImitationRunner
         self.num_env_runners = 0
         self.sample_timeout_s = 600.0
         self.evaluation_sample_timeout_s = 3600.0
         self.max_num_env_runner_restarts = 20
-        self._dont_auto_sync_env_runner_states = True  # every order carries its own weights
+        self._dont_auto_sync_env_runner_states = True  # every request carries its own weights
+        # With RLlib's own defaults here, a user who asked for those very values could not be told that they are unused.
+        self.lr = self.gamma = self.train_batch_size = None  # type: ignore[assignment]
 
     def imitation(
         self,
         *,
         method: str = UNCHANGED,
         hyperparameters: Mapping[str, Any] = UNCHANGED,
-        demos: Demos | str | Path | None = UNCHANGED,
+        demos: DemoSource = UNCHANGED,
         num_demos: int | None = UNCHANGED,
         env_steps: int = UNCHANGED,
         eval_every: int | None = UNCHANGED,
         runs: Sequence[Run] | None = UNCHANGED,
+        stop: Mapping[str, float] | None = UNCHANGED,
+        init: str | Path | None = UNCHANGED,
         compile: bool | None = UNCHANGED,
         threads: int | None = UNCHANGED,
         iteration_s: float = UNCHANGED,
@@ -68,6 +78,8 @@ class ImitationConfig(AlgorithmConfig):
             env_steps: The budget of each run. `train()` reports `done` on reaching it.
             eval_every: Environment steps between evaluations; by default a tenth of the budget.
             runs: A stack to train as one model, in place of `method`, `hyperparameters` and the seed.
+            stop: `{"success_rate": x}` or `{"score": x}`: a run ends once fresh episodes confirm that it is that good.
+            init: The folder of a saved policy to start from.
             compile: Whether to compile the updates; by default, where the run is long enough to gain.
             threads: Torch threads of each learner; by default torch's own choice.
             iteration_s: Roughly how long one `train()` lasts. It never changes what is learned.
@@ -78,28 +90,49 @@ class ImitationConfig(AlgorithmConfig):
         return self
 
     def validate(self) -> None:
+        """Refuse every option that would have no effect."""
+        if (
+            self.in_evaluation or self.runner_callbacks is not None
+        ):  # a copy for the workers, of a config that has passed
+            return super().validate()
+        refuse_unsupported(self, ImitationConfig(), own=set(signature(ImitationConfig.imitation).parameters))
+        if not issubclass(self.env_runner_cls, ImitationRunner):
+            raise InputError("RLlib's env_runner_cls must be copt.rllib.runner.ImitationRunner or a subclass of it.")
+        if not isinstance(self.evaluation_duration, int):
+            raise InputError(f"evaluation_duration must be a number of episodes, not {self.evaluation_duration!r}.")
+        if self.runs and (self.hyperparameters or self.method not in ("copt-ail", self.runs[0].method.name)):
+            raise InputError("imitation(runs=...) holds its own methods. Leave out method and hyperparameters.")
         super().validate()
-        stock = AlgorithmConfig()
-        for name in ("lr", "gamma", "train_batch_size", "_train_batch_size_per_learner", "grad_clip"):
-            if getattr(self, name) != getattr(stock, name):
-                raise InputError(f"RLlib's {name.lstrip('_')} is not used. Pass imitation(hyperparameters={{...}}).")
-        if self.evaluation_interval:
-            raise InputError("Evaluation is timed in environment steps: use imitation(eval_every=...).")
 
     def plan(self) -> Plan:
+        """The checked plan of the runs that this config describes."""
+        envs = self.num_envs_per_env_runner * max(1, self.num_env_runners // len(self.runs or [0]))
         device = "cuda" if self.num_gpus_per_learner else "cpu"
-        runs = self.runs or [Run(build_method(self.method, self.hyperparameters, device=device), self.seed or 0)]
         return Plan.make(
-            runs,
+            self.runs
+            or [Run(build_for_envs(self.method, self.hyperparameters, device=device, envs=envs), self.seed or 0)],
             env_spec(self),
             self.demos,
             env_steps=self.env_steps,
             num_demos=self.num_demos,
             eval_every=self.eval_every,
             eval_episodes=int(self.evaluation_duration),
-            envs_per_run=self.num_envs_per_env_runner * max(1, self.num_env_runners // len(runs)),
+            envs_per_run=envs,
+            stop=self.stop,
+            init=self.init,
             compile=self.compile,
+            local_rollouts=not self.num_env_runners,
         )
+
+    def for_workers(self, model_config: dict[str, Any]) -> "ImitationConfig":
+        """What RLlib's setup copies to every worker: the stack's shape, but not the demonstrations.
+
+        The callbacks are set aside for the runners, or `on_algorithm_init` would come before there is a trainer.
+        """
+        config = self.copy(copy_frozen=False).imitation(demos=None).rl_module(model_config=model_config)
+        config.runner_callbacks = [each for each in force_list(self.callbacks_class) if each is not RLlibCallback]
+        config.callbacks_class, config.callbacks_on_algorithm_init = RLlibCallback, None
+        return config
 
     def build_algo(self, *args: Any, **kwargs: Any) -> Any:
         """Starts a private Ray on loopback unless one is running."""

@@ -11,7 +11,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from torch import Tensor
 
-from copt.core.agent import Progress, Team, Weights
+from copt.core.agent import LearnerStatus, Replica, Weights
 from copt.core.batch import Rows
 from copt.training.plan import Plan
 
@@ -25,15 +25,18 @@ def average_over_learners(gradients: Sequence[Tensor]) -> list[Tensor]:
 
 
 class ImitationLearner(TorchLearner):
+    """Its module holds the very networks that the agent trains."""
+
     config: Any
 
     def start(self, plan: Plan) -> None:
         """Allocate the agent. The demonstrations come this way, not in the config that every runner gets too."""
         if self.config.threads:
             torch.set_num_threads(self.config.threads)
-        team = Team(dist.get_rank(), average_over_learners) if self.config.num_learners > 1 else None
+        replica = Replica(dist.get_rank(), average_over_learners) if self.config.num_learners > 1 else None
         module: Any = self.module[DEFAULT_MODULE_ID].unwrapped()
-        self.agent = plan.agent(torch.device(self.device), module.nets, team)
+        self.agent = plan.agent(torch.device(self.device), module.nets, replica)
+        module.scaling = self.agent.scaling
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         """The agent owns its optimisers."""
@@ -41,7 +44,8 @@ class ImitationLearner(TorchLearner):
     def compute_loss_for_module(self, **kwargs: Any) -> Tensor:
         raise TypeError("A method takes several gradient steps in turn, so there is no one loss; call `update`.")
 
-    def update(self, *, training_data: Any, env_steps: int, **kwargs: Any) -> dict[str, Progress]:  # type: ignore[override]
+    def update(self, *, training_data: Any, env_steps: int, **kwargs: Any) -> dict[str, LearnerStatus]:  # type: ignore[override]
+        """Store one round of rows, and take every update that is then due."""
         columns = training_data.batch[DEFAULT_MODULE_ID]
         return {"progress": self.agent.learn(Rows(*(columns[name] for name in Rows._fields)), env_steps)}
 
@@ -61,13 +65,13 @@ class Learners:
                 raise result.get()
         return next(iter(results)).get()
 
-    def progress(self) -> Progress:
+    def progress(self) -> LearnerStatus:
         return self._each(lambda learner: learner.agent.progress(), first_only=True)
 
-    def pretrain(self) -> Progress:
+    def pretrain(self) -> LearnerStatus:
         return self._each(lambda learner: learner.agent.pretrain())
 
-    def learn(self, rows: Rows, env_steps: int) -> Progress:
+    def learn(self, rows: Rows, env_steps: int) -> LearnerStatus:
         batch = MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(rows._asdict())}, len(rows.obs))
         data: dict[str, Any] = {"batch": batch} if self.group.is_local else {"batches": [batch] * len(self.group)}
         return self.group.update(**data, env_steps=env_steps)[0]["progress"]
@@ -80,3 +84,6 @@ class Learners:
 
     def load_state(self, state: Weights) -> None:
         self._each(lambda learner: learner.agent.load_state(state))
+
+    def set_module_state(self, state: Weights) -> None:
+        self._each(lambda learner: learner.module[DEFAULT_MODULE_ID].unwrapped().set_state(state))

@@ -8,30 +8,58 @@ from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from copt.core.scaling import Scaling
+from copt.errors import InputError
+from copt.training.collector import select
 
 
 class ImitationModule(TorchRLModule, InferenceOnlyAPI):
-    """`model_config` holds the `runs` and `spaces`. Acting is by the first run, in the environment's units."""
+    """Acts as the first run's policy does, in the environment's units. `model_config` holds `runs` and `architecture`.
+
+    It keeps no state: observations are packed rows [B, d], or [B, history, d] for a policy with a history, and of a
+    chunk of actions it returns the first.
+    """
 
     model_config: Any
 
     def setup(self) -> None:
-        runs, spaces = self.model_config["runs"], self.model_config["spaces"]
-        method = runs[0].method
-        architecture = method.architecture(spaces)
-        self.scaling = Scaling(architecture)
-        self.actor = architecture.actor(1)
-        self.actor.requires_grad_(False)
-        if not self.inference_only:
-            self.nets = method.build(spaces, [run.seed for run in runs])
+        runs, self.architecture = self.model_config["runs"], self.model_config["architecture"]
+        self.scaling = Scaling(self.architecture)
+        if self.inference_only:
+            self.actor = self.architecture.actor(1).requires_grad_(False)
+        else:
+            self.nets = runs[0].method.build(self.architecture, [run.seed for run in runs])
 
     def get_non_inference_attributes(self) -> list[str]:
         return ["nets"]
 
+    def get_state(self, *args: Any, inference_only: bool = False, **kwargs: Any) -> dict[str, Any]:
+        """Copies of the weights. With `inference_only`, those that an inference-only module takes."""
+        state = self.state_dict()
+        if inference_only and not self.inference_only:
+            state = self.scaling.state_dict(prefix="scaling.") | select(self._actor().state_dict(prefix="actor."), [0])
+        return {key: value.detach().to("cpu", copy=True).numpy() for key, value in state.items()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Load every weight in place. RLlib's own would pass over missing and unknown ones."""
+        own = {key: tuple(value.shape) for key, value in self.state_dict().items()}
+        given = {key: tuple(value.shape) for key, value in state.items()}
+        if wrong := sorted(key for key in own | given if own.get(key) != given.get(key)):
+            raise InputError(f"These weights are of another method or size: {', '.join(wrong[:3])} does not fit.")
+        self.load_state_dict({key: torch.as_tensor(value.copy()) for key, value in state.items()})
+
+    def _actor(self) -> Any:
+        return self.actor if self.inference_only else getattr(self.nets, "average", self.nets.policy)
+
     def _act(self, batch: dict[str, Any], *, explore: bool) -> dict[str, Any]:
-        policy = self.actor(self.scaling.features(batch[Columns.OBS])[None])
-        action = policy.sample(torch.rand_like(policy.logits)) if explore else policy.mode
-        return {Columns.ACTIONS: self.scaling.from_unit(action[0])}
+        history = torch.as_tensor(batch[Columns.OBS], dtype=torch.float32)
+        history = history[:, None] if history.ndim == 2 else history
+        if history.shape[1:] != (shape := (self.architecture.history, self.architecture.spaces.obs_dim)):
+            raise InputError(f"This module takes observations [batch, {shape[0]}, {shape[1]}]. Use algo.policy().act.")
+        runs = 1 if self.inference_only else len(self.model_config["runs"])
+        policy = self._actor()(self.scaling.encoder(history).expand(runs, -1, -1))
+        unit = policy.sample(torch.rand_like(policy.logits)) if explore else policy.mode
+        action = self.scaling.actions.from_unit(unit[0], history[:, -1])[:, 0]
+        return {Columns.ACTIONS: action.reshape(len(action), *self.architecture.spaces.action_shape)}
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         return self._act(batch, explore=False)
