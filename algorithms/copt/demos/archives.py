@@ -45,9 +45,12 @@ class Npz(LazyMapping):
     @cached_property
     def branches(self) -> set[str]:
         """Pickled observations and actions, which may be dicts. Other pickles (`infos`) stay closed unless named."""
-        return {
-            name for name in self if name.startswith(("obs", "next_obs", "state", "act")) and self._holds_objects(name)
-        }
+        return {name for name in self.opaque if name.startswith(("obs", "next_obs", "state", "act", "steps"))}
+
+    @cached_property
+    def opaque(self) -> set[str]:
+        """The entries that are pickles."""
+        return set(filter(self._holds_objects, self))
 
     def _holds_objects(self, name: str) -> bool:
         with self._archive.open(self._entries[name]) as stream:

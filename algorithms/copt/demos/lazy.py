@@ -1,6 +1,6 @@
 """Containers whose entries are read or made only when asked for."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -15,6 +15,11 @@ class LazyMapping(Mapping[str, Any]):
 
     _entries: Mapping[str, Any]
     """Each name, with whatever the subclass needs to find it."""
+
+    @property
+    def opaque(self) -> Container[str]:
+        """The entries whose shape is known only once they are read."""
+        return self
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -43,3 +48,6 @@ class Stored:
 
     def __getitem__(self, index: Any) -> Any:
         return np.asarray(self)[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import groupby
 from typing import Any
 
@@ -31,6 +31,11 @@ class ReadOptions:
     terminated: str | None = _option("NAME", "column that flags real terminations")
     truncated: str | None = _option("NAME", "column that flags time limits")
     done: str | None = _option("NAME", "column that flags an episode's end, of either kind")
+    time: str | None = _option("NAME", "column of time stamps, which show dropped frames; or `none`")
+    mask: str | None = _option("NAME", "column that is 0 on padding; or `none` to keep every row")
+    success: str | None = _option("NAME", "column that flags success; attempts that never have it are left out")
+    keep_failed: bool = _option("", "keep the attempts that the file marks as failed", False)
+    first_axis: str | None = _option("AXIS", "`episode` or `step`: what the first of two leading axes counts")
     subset: str | None = _option("NAME", "the robomimic mask or RLlib policy to read")
     delimiter: str | None = _option("CHAR", "CSV field separator")
     decimal: str | None = _option("CHAR", "CSV decimal mark")
@@ -58,6 +63,12 @@ class ReadOptions:
             raise InputError(f"action_repeat must be at least 1, not {self.action_repeat}.")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+        if self.first_axis not in (None, "episode", "step"):
+            raise InputError(f"first_axis must be `episode` or `step`, not {self.first_axis!r}.")
+
+    def without(self, name: str) -> "ReadOptions":
+        """These options, with one of them unset."""
+        return replace(self, **dict.fromkeys([name]))
 
 
 def order_text(order: Sequence[int]) -> str:
@@ -78,9 +89,12 @@ def add_read_flags(parser: argparse.ArgumentParser) -> None:
     """Give `parser` a flag for each field of ReadOptions."""
     group = parser.add_argument_group("reading the demonstrations")
     for option in fields(ReadOptions):
-        kind = int if option.metadata["metavar"] == "N" else str
-        flag = "--" + option.name.replace("_", "-")
-        group.add_argument(flag, dest=f"read_{option.name}", type=kind, default=option.default, **option.metadata)
+        flag, metavar = "--" + option.name.replace("_", "-"), option.metadata["metavar"]
+        form: Any = (
+            {"type": int if metavar == "N" else str, "metavar": metavar} if metavar else {"action": "store_true"}
+        )
+        help = option.metadata["help"]
+        group.add_argument(flag, dest=f"read_{option.name}", default=option.default, help=help, **form)
 
 
 def options_from_flags(args: argparse.Namespace) -> ReadOptions:

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from copt.demos.cutting import Rows, cut
+from copt.demos.cutting import cut
 from copt.demos.dataset import Demos, Episode
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.repairs import repair
+from copt.demos.rows import Rows
 from copt.errors import InputError
 from copt.spaces import Part
 

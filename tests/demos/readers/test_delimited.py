@@ -102,3 +102,18 @@ def test_the_message_names_the_cause(read, text, message):
 def test_a_misspelt_column_gets_a_suggestion(read):
     with pytest.raises(InputError, match="Did you mean 'state_x'"):
         read(CLEAN, obs="stat_x")
+
+
+@pytest.mark.parametrize(
+    "line", ["# logging stopped", "WARN: lost the arm, retry 3", "12:00:01,250 reconnected", "Total,,,,2.5,"]
+)
+@pytest.mark.parametrize("place", [1, 3, 5])
+def test_a_stray_line_is_skipped_and_named(read, line, place):
+    lines = CLEAN.splitlines()
+    demos = read("\n".join([*lines[:place], line, *lines[place:]]))
+    assert demos.digest() == read(CLEAN).digest()
+    assert f"line {place + 1}." in demos.notes[-1]
+
+
+def test_a_stray_line_may_be_all_that_parts_two_episodes(read):
+    assert read("obs,action\n1,0\n2,0\n-- reset --\n7,1\n8,1\n9,1\n").episodes.steps.tolist() == [2, 3]

@@ -166,7 +166,7 @@ def test_robomimic(tmp_path, truth):
     path = write_hdf5(tmp_path / "low_dim.hdf5", arrays)
     demos = read_demos(path)
     truth.check(demos, terminated=UNFLAGGED)
-    assert demos.format == "robomimic" and "obs/eef, obs/object" in demos.notes[0]
+    assert demos.format == "robomimic" and "obs/eef, obs/object" in demos.notes[-1]
     (chosen,) = read_demos(path, ReadOptions(obs="object,eef", subset="valid")).episodes
     np.testing.assert_array_equal(chosen.obs, truth.obs[2][:, [1, 2, 0]])
     with pytest.raises(InputError, match="not images"):

@@ -1,9 +1,10 @@
 """Reads demonstrations in any supported format.
 
-`files` opens a container, `layouts` recognises the format inside, `roles` and `gather` collect its columns, and
-`copt.demos.cutting` cuts them into episodes.
+`files` opens a container, `layouts` recognises the format inside, `roles` and `gather` collect its columns,
+`copt.demos.cutting` cuts them into episodes, and `joining` puts several files together.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,15 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
-from copt.demos.cutting import Rows, cut, join_rows
-from copt.demos.dataset import HEADER, Demos, Episodes
+from copt.demos.dataset import HEADER, Demos
 from copt.demos.limits import allowance, explained
 from copt.demos.options import ReadOptions
-from copt.demos.readers.files import Content, find_files, open_content
-from copt.demos.readers.layouts import LAYOUTS
+from copt.demos.readers.files import Content, find_files, open_content, stored_size
+from copt.demos.readers.joining import Recording, join, join_rows
+from copt.demos.readers.layouts import LAYOUTS, read_rows
 from copt.demos.readers.rllib import drop_rewrites
-from copt.demos.readers.roles import NoDemos
+from copt.demos.readers.streams import Signal, as_stream, read_streams
 from copt.demos.repairs import repair
+from copt.demos.rows import MissingColumns, NoDemos, Rows
 from copt.errors import InputError, unknown
 
 __all__ = ["ReadOptions", "read_demos"]
@@ -32,68 +34,82 @@ _UNNAMED = (
 
 
 def read_demos(path: str | Path | Sequence[str | Path], options: ReadOptions = ReadOptions()) -> Demos:  # noqa: B008
-    """The episodes in a file, a folder or a glob, or in several of them. Never runs code from the data."""
+    """The episodes in a file, a folder or a glob, or in a list of them. Never runs code from the data."""
     if options.format is not None and options.format not in LAYOUTS:
         raise unknown("format", options.format, LAYOUTS)
-    paths = [path] if isinstance(path, str | Path) else path
-    files = [file for one in paths for file in find_files(one)]
-    skipped: list[str] = []
-    with allowance(sum(file.stat().st_size for file in files)):
-        parts = _read_files(files, options, skipped)
-    if not parts:
-        raise InputError(skipped[0])
-    with explained(", ".join(map(str, paths[:3]))):
-        if len(repeats := {part.action_repeat for part in parts} - {None}) > 1:
-            raise InputError(f"The files were recorded at different action repeats: {repeats}.")
-        notes = list(dict.fromkeys(note for part in parts for note in part.notes))
-        notes += [f"Skipped {len(skipped)} file(s) without demonstrations, such as {first}" for first in skipped[:1]]
-        formats = "+".join(dict.fromkeys(part.format for part in parts))
-        episodes = Episodes.join([part.episodes for part in parts])
-        return repair(Demos(episodes, formats, next(iter(repeats), None), notes), options)
+    found = [find_files(one) for one in ([path] if isinstance(path, str | Path) else path)]
+    if not (files := [file for files in found for file in files]):
+        raise InputError("The list of demonstrations is empty. Give a file, a folder or a glob.")
+    reading = _Reading(options, named={files[0] for files in found if len(files) == 1})
+    with allowance(sum(map(stored_size, files))):
+        for file in files:
+            reading.open(file, alone=len(files) == 1)
+        reading.finish()
+    if not reading.recordings:
+        raise InputError(reading.skipped[0])
+    notes = [
+        f"Skipped {len(reading.skipped)} file(s) without demonstrations, such as {why}" for why in reading.skipped[:1]
+    ]
+    return repair(join(reading.recordings, options, notes), options)
 
 
-def _read_files(files: list[Path], options: ReadOptions, skipped: list[str]) -> list[Demos]:
-    parts: list[Demos] = []
-    rllib: dict[str, list[Rows]] = defaultdict(list)  # its episodes run on from one file into the next
-    loose: dict[Path, dict[str, np.ndarray]] = defaultdict(dict)  # obs.npy beside actions.npy
+class _Reading:
+    """Reads files one by one, and keeps those that make sense only with others until all are open."""
 
-    def add(content: Content) -> None:
-        name = options.format or next(name for name, layout in LAYOUTS.items() if layout.recognise(content))
-        rows = LAYOUTS[name].read(content, options)
-        if name == "rllib":
-            rllib[content.kind].append(rows)
-        else:
-            parts.append(_demos(rows, content.kind if name == "table" else name))
+    def __init__(self, options: ReadOptions, named: set[Path]) -> None:
+        self.options, self.named = options, named
+        self.recordings: list[Recording] = []
+        self.skipped: list[str] = []
+        self.arrays: dict[Path, dict[str, np.ndarray]] = defaultdict(dict)  # obs.npy beside actions.npy
+        self.streams: dict[tuple, dict[Path, dict[str, Signal]]] = defaultdict(dict)  # states.csv beside commands.csv
+        self.rllib: dict[str, dict[Path, Rows]] = defaultdict(dict)  # its episodes run on into the next file
 
-    for file in files:
-        with _skipping(skipped), explained(file), open_content(file, options) as content:
+    @contextmanager
+    def _skipping(self, *paths: Path) -> Iterator[None]:
+        """A folder may hold other things too, but a file that the user named must hold demonstrations."""
+        try:
+            with explained(", ".join(map(str, paths[:3]))):
+                yield
+        except NoDemos as error:
+            if self.named.intersection(paths):
+                raise
+            self.skipped.append(str(error))
+
+    def open(self, file: Path, alone: bool) -> None:
+        with self._skipping(file), open_content(file, self.options) as content:
             if content.kind == "npz" and HEADER in content.tree:
-                parts.append(replace(Demos.from_arrays(content.tree), format="copt"))
+                demos = Demos.from_arrays(content.tree)
+                self.recordings.append(Recording(file, replace(demos, format="copt").marked_checked(demos.checked)))
             elif isinstance(content.tree, np.ndarray) and content.tree.dtype != object:
-                if len(files) == 1:
+                if alone:
                     raise InputError(_UNNAMED)
-                loose[file.parent][file.name.partition(".")[0]] = content.tree
+                self.arrays[file.parent][file.name.partition(".")[0].removesuffix("_seq")] = content.tree
             else:
-                add(content)
-    for folder, arrays in loose.items():
-        with _skipping(skipped), explained(folder):
-            add(Content(folder, "arrays", arrays))
-    for kind, pieces in rllib.items():
-        with explained(files[0] if len(files) == 1 else files[0].parent):
-            rows = join_rows(pieces)
-            if kind == "parquet" and len(pieces) > 1:
-                drop_rewrites(rows)
-            parts.append(_demos(rows, "rllib"))
-    return parts
+                try:
+                    self._add(content)
+                except MissingColumns:
+                    if alone or not (stream := as_stream(content.tree, self.options)):
+                        raise
+                    self.streams[file.parent, *re.findall(r"\d+", file.stem)][file] = stream
 
+    def _add(self, content: Content) -> None:
+        format, rows = read_rows(content, self.options)
+        if format == "rllib":
+            self.rllib[content.kind][content.path] = rows
+        else:
+            self.recordings.append(Recording.cut(content.path, rows, format, self.options))
 
-def _demos(rows: Rows, format: str) -> Demos:
-    return Demos(cut(rows), format, notes=rows.notes)
-
-
-@contextmanager
-def _skipping(skipped: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except NoDemos as error:
-        skipped.append(str(error))
+    def finish(self) -> None:
+        for folder, arrays in self.arrays.items():
+            with self._skipping(folder):
+                self._add(Content(folder, "arrays", arrays))
+        for streams in self.streams.values():
+            with self._skipping(*streams):
+                rows = read_streams(streams, self.options)
+                self.recordings.append(Recording.cut(next(iter(streams)), rows, "streams", self.options))
+        for kind, pieces in self.rllib.items():
+            with self._skipping(*pieces):
+                rows = join_rows(list(pieces.values()))
+                if kind == "parquet" and len(pieces) > 1:
+                    drop_rewrites(rows)
+                self.recordings.append(Recording.cut(next(iter(pieces)), rows, "rllib", self.options))

@@ -9,13 +9,17 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from copt.demos.lazy import LazyMapping
 from copt.demos.limits import MAX_WIDTH, spend
 from copt.demos.options import ReadOptions
-from copt.demos.readers.roles import assign_roles
+from copt.demos.readers.columns import narrowed
+from copt.demos.readers.roles import assign_roles, time_column
+from copt.demos.rows import FLAGS, MissingColumns, NoDemos
 from copt.errors import InputError
 
 _HEAD_LINES, _DECIMAL_LINES, _LINE_CHARS = 200, 2000, 2**20
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+_VALUE = rf"(?i){_NUMBER.pattern}|\s*([\[(].*[\])]|true|false|yes|no|-?inf|[-+\u2212]?[\d.,' ]+)\s*"
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "": "nan"}
 
 
@@ -28,8 +32,32 @@ class _Shape(NamedTuple):
     width: int
 
 
+class _Table(LazyMapping):
+    """A frame's columns, each parsed when asked for, so that only those in use must be sound."""
+
+    branches = ()
+
+    def __init__(self, frame: pd.DataFrame, decimal: str, labels: list[str], notes: list[str]) -> None:
+        self._frame, self._decimal, self._labels, self.notes = frame, decimal, labels, notes
+        self._entries: dict[str, Any] = dict.fromkeys(frame.columns)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if self._entries[name] is None:
+            if isinstance(cells := self._frame[name], pd.DataFrame):
+                raise InputError(f"Two columns are named {name!r}. Rename one.")
+            if name in self._labels and cells.isna().any():
+                raise InputError(f"Line {cells.isna().idxmax()} has no {name!r}. Every row must name its episode.")
+            if cells.dtype.kind != "O":
+                self._entries[name] = narrowed(cells.to_numpy())
+            elif name in self._labels or not _is_value(cells.dropna()[:_DECIMAL_LINES]).any():
+                self._entries[name] = cells.astype(str).str.strip().to_numpy(object)
+            else:
+                self._entries[name] = _parse(cells, self._decimal)
+        return self._entries[name]
+
+
 def read_delimited(stream: IO[bytes], options: ReadOptions) -> Any:
-    """The columns that have a role; or, for a file with no header and no options, one array."""
+    """The columns by name; or, for a file with no header and no options, one array."""
     try:
         text = io.TextIOWrapper(stream, options.encoding or "utf-8-sig", errors="backslashreplace")
     except LookupError:
@@ -41,26 +69,68 @@ def read_delimited(stream: IO[bytes], options: ReadOptions) -> Any:
         raise InputError(f"A line is longer than the limit of {_LINE_CHARS:,} characters.")
     shape = _find_shape(head, options)
     bare = not shape.headed and not (options.obs or options.action)
-    roles = {"obs": shape.names} if bare else assign_roles(shape.names, options)
+    try:
+        roles = {"obs": shape.names} if bare else assign_roles(shape.names, options)
+    except MissingColumns:
+        if not time_column(shape.names, options):
+            raise
+        roles = {"obs": shape.names}  # another file may hold the rest
     text.seek(0)
     lines, last = 0, ""
     for lines, line in enumerate(text, 1):  # noqa: B007
         last = line
     spend(8 * lines * shape.width)
-    if not last.endswith("\n") and 0 < len(_cells([last], shape.delimiter)[0]) < len(shape.names) and last.strip():
+    tail = [] if last.endswith("\n") else _cells([last], shape.delimiter)[0]
+    if len(tail) < len(shape.names) and any(map(_NUMBER.fullmatch, tail)):
         raise InputError(
             f"Line {lines} has too few fields: the file looks truncated. Remove the line or copy it again."
         )
-    wanted = {name: role for role, names in roles.items() for name in names}
-    if twice := [name for name in wanted if shape.names.count(name) > 1]:
-        raise InputError(f"Two columns are named {twice[0]!r}. Rename one.")
-    numeric = [name for name in wanted if wanted[name] != "episode"]
-    decimal = options.decimal or _decimal_mark(_frame(text, shape, ".", _DECIMAL_LINES)[numeric])
-    frame = _frame(text, shape, decimal)
+    values = [name for role in ("obs", "action", "reward", "time") for name in roles.get(role, ())]
+    head_rows = _frame(text, shape, ".", _DECIMAL_LINES)
+    decimal = options.decimal or _decimal_mark(head_rows.loc[:, head_rows.columns.isin(values)])
+    frame, notes = _frame(text, shape, decimal), []
+    if not bare and (stray := _stray_lines(frame, [*roles["obs"], *roles.get("action", ())])).any():
+        lines_named = ", ".join(map(str, frame.index[stray][:10]))
+        notes.append(f"Skipped {stray.sum()} line(s) of text among the data: line {lines_named}.")
+        if roles.keys().isdisjoint(("episode", "step", "time", "next_obs", "first", *FLAGS)):
+            frame = frame.assign(is_first=stray.shift(fill_value=False))  # it may be all that parts two episodes
+        frame = frame[~stray]
+    if (beyond := frame.iloc[:, len(shape.names) : shape.width].notna().any(axis=1)).any():
+        raise InputError(
+            f"Line {beyond.idxmax()} has more fields than the header's {len(shape.names)}. "
+            "If its numbers have decimal commas, save the file with semicolons between fields."
+        )
     if frame.empty:
-        raise InputError("There are no rows of data.")
-    columns = {name: _column(frame[name], wanted[name], decimal, options) for name in shape.names if name in wanted}
-    return np.column_stack(list(columns.values())) if bare else columns
+        raise NoDemos("There are no rows of data.")
+    table = _Table(frame.loc[:, frame.columns != ""], decimal, roles.get("episode", []), notes)
+    return (
+        np.column_stack(
+            [_parse(frame[name], decimal) if table[name].dtype == object else table[name] for name in table]
+        )
+        if bare
+        else table
+    )
+
+
+def _is_value(cells: pd.Series) -> pd.Series:
+    return cells.astype(str).str.fullmatch(_VALUE) & cells.notna()
+
+
+def _stray_lines(frame: pd.DataFrame, used: list[str]) -> pd.Series:
+    """Lines that a program printed among the data: they have text where values belong, and lack most values."""
+    is_used, stray = frame.columns.isin(used), pd.Series(False, frame.index)
+    short = frame[frame.loc[:, is_used].isna().any(axis=1)]
+    is_text = [dtype.kind == "O" for dtype in frame.dtypes]
+    if short.empty or not any(is_text):
+        return stray
+    filled = short.notna().to_numpy()
+    is_value, holds_values = filled.copy(), np.ones(len(is_text), bool)
+    for i in np.flatnonzero(is_text):
+        is_value[:, i] = _is_value(short.iloc[:, i])
+        holds_values[i] = _is_value(frame.iloc[:, i].dropna()[:_DECIMAL_LINES]).mean() >= 0.5
+    misplaced = (filled & ~is_value & holds_values).any(axis=1) & (2 * is_value[:, is_used].sum(axis=1) < is_used.sum())
+    stray[short.index] = misplaced | ~is_value.any(axis=1)
+    return stray
 
 
 def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
@@ -138,13 +208,7 @@ def _frame(text: IO[str], shape: _Shape, decimal: str, lines: int | None = None)
         cause = re.sub(r"line (\d+)", lambda found: f"line {int(found[1]) + shape.skip}", str(error).split(": ")[-1])
         raise InputError(f"{cause.strip()}. Check that line's delimiters and quotes.") from None
     frame.index += shape.skip + 1
-    frame = frame.dropna(how="all")
-    if (beyond := frame.iloc[:, len(shape.names) :].notna().any(axis=1)).any():
-        raise InputError(
-            f"Line {beyond.idxmax()} has more fields than the header's {len(shape.names)}. "
-            "If its numbers have decimal commas, save the file with semicolons between fields."
-        )
-    return frame.iloc[:, : len(shape.names)].set_axis(shape.names, axis=1)
+    return frame.dropna(how="all").set_axis(shape.names + [""] * (shape.width - len(shape.names)), axis=1)
 
 
 def _decimal_mark(columns: pd.DataFrame) -> str:
@@ -163,21 +227,6 @@ def _decimal_mark(columns: pd.DataFrame) -> str:
             "If so use --decimal ','; if it groups thousands, use --decimal '.'."
         )
     return "."
-
-
-def _column(cells: pd.Series, role: str, decimal: str, options: ReadOptions) -> np.ndarray:
-    if role == "episode" and cells.isna().any():
-        raise InputError(f"Line {cells.isna().idxmax()} has no {cells.name!r}. Every row must name its episode.")
-    if role == "episode" and cells.dtype.kind == "O":
-        return cells.astype(str).str.strip().to_numpy(object)
-    if cells.dtype.kind == "O":
-        try:
-            return _parse(cells, decimal)
-        except InputError:
-            if role != "step" or options.step:  # a column of dates may be called `time`
-                raise
-            return cells.to_numpy(object)
-    return _narrow(cells.to_numpy())
 
 
 def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
@@ -200,11 +249,4 @@ def _parse(cells: pd.Series, decimal: str) -> np.ndarray:
             f"Line {line}, column {cells.name!r}: {text[line][:40]!r} is not a number with {decimal!r} as its decimal "
             "mark. Correct or remove the line, or see --decimal."
         )
-    return _narrow(values)
-
-
-def _narrow(values: np.ndarray) -> np.ndarray:
-    """Whole numbers as integers, since 1 and 1.0 are the same to a spreadsheet."""
-    if values.dtype.kind == "f" and (abs(values) < 2**53).all() and (values % 1 == 0).all():
-        return values.astype(np.int64)
-    return values
+    return narrowed(values)

@@ -23,15 +23,20 @@ from copt.demos.limits import MAX_BYTES, MAX_FILES, spend
 from copt.demos.options import ReadOptions
 from copt.demos.pickles import TORCH_MAGIC, read_legacy_torch, unpickle
 from copt.demos.readers.columns import first_leaf, natural_order
+from copt.demos.rows import NoDemos
 from copt.errors import InputError
 
 _SUFFIXES = "npz npy pkl pickle p pt pth h5 hdf5 hdf parquet pq arrow feather json jsonl ndjson csv tsv txt gz bz2 xz"
+_SUFFIXES += " mat"
+_ZARR = {".zgroup", ".zarray", "zarr.json"}
 _NOT_DATA = re.compile(r"[._].*|meta|meta_data|videos|images|cache-.*\.arrow|(\w*metadata|dataset_\w+|state)\.json")
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 _OLD_PICKLE = re.compile(rb"\(+[dl]p[01]\n|\(*c[a-z_.]+\n\w+\n[pq]|\(*[\]}]q[\0\1]")  # protocols 0 and 1 have no header
 
 
 class Content(NamedTuple):
+    """An open file, and the kind of container that it is."""
+
     path: Path
     kind: str
     tree: Any
@@ -53,20 +58,34 @@ def find_files(path: str | Path) -> list[Path]:
     return sorted(set(files), key=natural_order)
 
 
+def stored_size(path: Path) -> int:
+    """Bytes on disk. A zarr store is a folder."""
+    return sum(file.lstat().st_size for file in path.rglob("*")) if path.is_dir() else path.stat().st_size
+
+
 def _walk(root: Path) -> Iterator[Path]:
     if root.is_file() and not _NOT_DATA.fullmatch(root.name):
         yield root
     for folder, folders, names in os.walk(root):
-        folders[:] = [name for name in folders if not _NOT_DATA.fullmatch(name)]
+        folders[:] = [name for name in folders if not _NOT_DATA.fullmatch(name) and _ZARR.isdisjoint(names)]
+        if _ZARR.intersection(names):
+            yield Path(folder)
+            continue
         for name in names:
-            is_data = name.rpartition(".")[2].lower() in _SUFFIXES.split() and not _NOT_DATA.fullmatch(name)
-            if is_data and (file := Path(folder, name)).is_file():
+            is_data = name.rpartition(".")[2].lower() in _SUFFIXES.split() or name.endswith(".zarr.zip")
+            if is_data and not _NOT_DATA.fullmatch(name) and (file := Path(folder, name)).is_file():
                 yield file
 
 
 @contextmanager
 def open_content(path: Path, options: ReadOptions) -> Iterator[Content]:
+    """The container at `path`, open for as long as its arrays may be read."""
     with ExitStack() as stack:
+        if path.is_dir():
+            from copt.demos.readers.zarr_store import read_zarr
+
+            yield Content(path, "zarr", read_zarr(path, None, stack))
+            return
         stream: IO[bytes] = stack.enter_context(path.open("rb"))
         head = stream.read(8)
         stream.seek(0)
@@ -81,13 +100,17 @@ def _open(stream: IO[bytes], path: Path, options: ReadOptions, stack: ExitStack)
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     if not head.strip():
-        raise InputError("The file is empty.")
+        raise NoDemos("The file is empty.")
     if head.startswith(b"version https://git-lfs"):
         raise InputError("This is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`.")
     if head.startswith(b"PK"):
         archive = stack.enter_context(ZipFile(stream))
         if pickled := [name for name in archive.namelist() if name.endswith("/data.pkl")]:
             return "pickle", read_torch(archive, pickled[0])
+        if any(name.rpartition("/")[2] in _ZARR for name in archive.namelist()):
+            from copt.demos.readers.zarr_store import read_zarr
+
+            return "zarr", read_zarr(path, archive, stack)
         if not (arrays := Npz(archive)):
             raise InputError("This zip holds no arrays. Unpack an archive first; save a spreadsheet as CSV.")
         return "npz", arrays
@@ -99,6 +122,10 @@ def _open(stream: IO[bytes], path: Path, options: ReadOptions, stack: ExitStack)
         from copt.demos.readers.hdf5 import Group
 
         file = stack.enter_context(h5py.File(stream if isinstance(stream, io.BytesIO) else path, "r"))
+        if head.startswith(b"MATLAB"):
+            from copt.demos.readers.matlab import read_matlab_hdf5
+
+            return "matlab", read_matlab_hdf5(file, options)
         return "hdf5", Group(file)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         from copt.demos.readers.arrow import read_ipc, read_parquet
@@ -106,6 +133,10 @@ def _open(stream: IO[bytes], path: Path, options: ReadOptions, stack: ExitStack)
         return ("parquet", read_parquet(stream)) if head[:4] == b"PAR1" else ("arrow", read_ipc(stream, head))
     if size > MAX_BYTES:  # the rest are read whole
         spend(size)
+    if head.startswith(b"MATLAB") and head[126:128] in (b"IM", b"MI"):
+        from copt.demos.readers.matlab import read_matlab
+
+        return "matlab", read_matlab(stream, options)
     if head.startswith(b"\x80") or _OLD_PICKLE.match(head):
         tree = unpickle(stream)
         return "pickle", read_legacy_torch(stream) if isinstance(tree, int) and tree == TORCH_MAGIC else tree

@@ -1,136 +1,211 @@
 """Collects named columns into `Rows`, whether they hold a row per step or a row per episode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from copt.demos.cutting import Rows
 from copt.demos.dataset import end_to_end
+from copt.demos.lazy import Stored
 from copt.demos.options import ReadOptions
-from copt.demos.readers.columns import check_width, is_list, numbers, shape_of
+from copt.demos.readers.axes import has_two_axes, is_step_major
+from copt.demos.readers.columns import Columns, as_clock, check_width, is_list, numbers, shape_of
+from copt.demos.readers.parts import describe, without_images
 from copt.demos.readers.roles import assign_roles
+from copt.demos.rows import FLAGS, NoDemos, Rows
 from copt.errors import InputError
-
-FLAGS = ("terminated", "truncated", "done", "first")
 
 
 def gather(
-    columns: Mapping[str, Any],
+    columns: Columns,
     options: ReadOptions,
     *,
     by_episode: bool | None = None,
     lengths: Any = None,
     may_reset: bool = False,
 ) -> Rows:
-    """`by_episode`: whether the first axis counts episodes; None judges by shape. `lengths` cuts or trims them."""
-    roles = assign_roles(columns, options)
-    source = _Source(columns)
+    """The columns that have a role, a row for each step.
+
+    `by_episode` says whether two axes stand before a step's values; None judges by shape. `lengths` cuts or trims
+    episodes. `may_reset` is for layouts that no library fixes: there a flag ends an episode, and steps may come first.
+    """
+    roles, notes = assign_roles(columns, options), list[str]()
     if by_episode is None:
-        by_episode = _is_by_episode(source, roles)
-    found: dict[str, Any] = {}
-    if by_episode:
-        if "terminated" in roles and not may_reset:  # each further column would cost a read an episode
-            roles = {role: names for role, names in roles.items() if role not in ("truncated", "done", "first")}
-        steps, extra = source.measure(roles["obs"][0], roles["action"][0], lengths)
-        found = {"lengths": steps[steps > 0], "has_final": extra[steps > 0] > 0}
-    for role, names in roles.items():
-        if role in ("obs", "next_obs", "action", "state"):
-            found[role] = source.matrix(names, role)
-        elif role not in ("episode", "step"):
-            found[role] = source.vector(names[0], role)
-    if not by_episode:
-        count = len(found["action"])
-        for role in {"episode", "step"} & set(roles):
-            values = _episode_ids(columns, roles[role]) if role == "episode" else _clock(columns[roles[role][0]])
-            if values is not None and (len(values) == count or getattr(options, role)):  # a usual name can mislead
-                found[role] = values
-        if lengths is not None:
-            found["lengths"] = steps = numbers(lengths, "lengths").astype(int).ravel()
-            if not len(steps) or steps.min() < 1 or steps.sum() != count:
-                raise InputError(f"The episodes' lengths must be positive and add up to the {count} actions.")
-    notes = [
+        by_episode = options.first_axis is not None or has_two_axes(columns, roles)
+    axes = 1 + by_episode
+    roles, images = without_images(columns, roles, options, axes, notes)
+    source = _Source(columns, lengths)
+    if by_episode and (may_reset or options.first_axis):
+        stated = options.first_axis == "step"
+        source.swapped = stated if options.first_axis else is_step_major(source.stored, roles, lengths, notes)
+    elif options.first_axis:
+        raise InputError("--first-axis does not apply: this file has a row for each step. Leave the option out.")
+    found = source.measure(roles["obs"][0], roles["action"][0], notes) if by_episode else {}
+    found |= {
+        role: source.matrix(roles[role], role) for role in ("obs", "next_obs", "action", "state") if role in roles
+    }
+    source.count = len(found["action"])
+    if not by_episode and lengths is not None:
+        found["lengths"] = source.positive_lengths(notes)
+    for role in roles.keys() - found.keys():
+        if role in ("reward", "first", *FLAGS) or getattr(options, role):
+            found[role] = source.vector(roles[role], role)
+        elif role == "episode":
+            found[role] = source.guessed(roles[role], role)
+        else:
+            with suppress(InputError):  # a usual name can mislead
+                found[role] = source.guessed(roles[role], role)
+    if options.mask == "none":
+        found["mask"] = np.ones(source.count, bool)
+    notes += [
         f"{role} is read from {', '.join(roles[role])}. To choose and order the columns, use --{role}."
         for role in ("obs", "action")
         if len(roles[role]) > 1 and not getattr(options, role)
     ]
-    return Rows(**found, may_reset=may_reset, notes=notes)
+    is_rlds = "is_last" in columns and ("is_first" in columns or "is_terminal" in columns)
+    if is_rlds and len(found["obs"]) == source.count and "next_obs" not in found:
+        found["closing"] = source.vector(["is_last"], "done")
+    obs_shape = columns.form(roles["obs"][0])[0]
+    return Rows(
+        **found,
+        per_episode=source.per_episode,
+        may_reset=may_reset,
+        vectorized=source.swapped or (may_reset and not by_episode and len(obs_shape) > 2 and obs_shape[1] == 1),
+        parts=describe(columns, roles["obs"], "obs", axes),
+        action_parts=describe(columns, roles["action"], "action", axes),
+        images=images,
+        notes=notes,
+    )
 
 
 class _Source:
     """Hands out columns as rows of steps."""
 
+    swapped = False
     steps: np.ndarray | None = None
+    """[E], where the first axis counts episodes. So are `extra`, the observations beyond the steps, and `padding`."""
     extra: np.ndarray
     padding: np.ndarray
+    count: int
 
-    def __init__(self, columns: Mapping[str, Any]) -> None:
-        self.peek = cache(columns.__getitem__)
+    def __init__(self, columns: Columns, lengths: Any) -> None:
+        self._columns = columns
+        self._lengths = None if lengths is None else numbers(lengths, "lengths").astype(int).ravel()
+        self.per_episode: set[str] = set()
+        self.stored = cache(self._load)
 
-    def measure(self, obs: str, action: str, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Take the first axis for episodes from now on. Returns each one's steps, and its observations beyond them."""
-        stored, rows = _row_counts(self.peek(action)), _row_counts(self.peek(obs))
+    def _load(self, name: str) -> Any:
+        values = self._columns[name]
+        return np.asarray(values) if isinstance(values, Stored) else values
+
+    def _column(self, name: str) -> Any:
+        values = self.stored(name)
+        return numbers(values, name).swapaxes(0, 1) if self.swapped and len(shape_of(values)) > 1 else values
+
+    def measure(self, obs: str, action: str, notes: list[str]) -> dict[str, Any]:
+        """Take the first axis for episodes from now on. Returns the `lengths` and `has_final` of `Rows`."""
+        stored, rows = _row_counts(self._column(action)), _row_counts(self._column(obs))
         if len(rows) != len(stored):
             raise InputError(f"There are observations for {len(rows)} episodes, but actions for {len(stored)}.")
         if (wrong := np.flatnonzero((rows < stored) | (rows > stored + 1))).size:
             raise InputError(f"Episode {wrong[0]} has {stored[wrong[0]]} actions but {rows[wrong[0]]} observations.")
-        steps = stored if lengths is None else numbers(lengths, "lengths").astype(int).ravel().clip(0, stored)
-        self.steps, self.extra, self.padding = steps, rows - stored, stored - steps
-        return steps, self.extra
+        self.steps = steps = stored if self._lengths is None else self._lengths.clip(0, stored)
+        self.extra, self.padding = rows - stored, stored - steps
+        note_empty(np.flatnonzero(steps == 0).tolist(), notes)
+        return {"lengths": steps[steps > 0], "has_final": self.extra[steps > 0] > 0}
 
-    def vector(self, name: str, role: str) -> np.ndarray:
-        values = self.rows(name, role)
-        if values.size != len(values):
-            raise InputError(f"{name!r} must hold one value a step, not {values.shape[1:]}.")
-        return np.nan_to_num(values.ravel()) != 0 if role in FLAGS else values.ravel()
-
-    def rows(self, name: str, role: str) -> np.ndarray:
-        values = self.peek(name)
-        shape = shape_of(values)
-        if not shape:
-            raise InputError(f"{name!r} is a single value, not a column.")
-        check_width(prod(shape[1 if self.steps is None else 2 :]), name)
-        if self.steps is None:
-            return numbers(values, name)
-        if len(values) != len(self.steps):
-            raise InputError(f"{name!r} covers {len(values)} episodes, but the actions cover {len(self.steps)}.")
-        if role in FLAGS and len(shape) == 1:  # one flag an episode
-            flags = np.zeros(self.steps.sum(), bool)
-            flags[np.cumsum(self.steps[self.steps > 0]) - 1] = numbers(values, name)[self.steps > 0]
-            return flags
-        needed = self.steps + self.extra * (role in ("obs", "state"))
-        counts = _row_counts(values)
-        if (wrong := np.flatnonzero(counts != needed + self.padding)).size:
-            raise InputError(f"Episode {wrong[0]} has {counts[wrong[0]]} rows of {name!r}, not {needed[wrong[0]]}.")
-        return _end_to_end(values, np.where(self.steps > 0, needed, 0), name)
+    def positive_lengths(self, notes: list[str]) -> np.ndarray:
+        """The stored lengths of episodes that lie end to end."""
+        lengths = np.asarray(self._lengths)
+        if not len(lengths) or lengths.min() < 0 or lengths.sum() != self.count:
+            raise InputError(f"The episodes' lengths must be positive and add up to the {self.count} actions.")
+        note_empty(np.flatnonzero(lengths == 0).tolist(), notes)
+        return lengths[lengths > 0]
 
     def matrix(self, names: Sequence[str], role: str) -> np.ndarray:
         with np.errstate(over="ignore"):  # too large for float32 becomes infinite, which the check reports
-            parts = [_flat(self.rows(name, role), name, role) for name in names]
+            parts = [_flat(self._rows(name, role), name, role) for name in names]
         if len({len(part) for part in parts}) > 1:
             raise InputError(f"The columns {', '.join(names)} differ in length.")
         check_width(sum(part.shape[1] for part in parts), role)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
+    def guessed(self, names: Sequence[str], role: str) -> np.ndarray | None:
+        """A column that the user did not name, if it fits its role."""
+        values = self.vector(names, role)
+        if values is None or len(values) != self.count:
+            return None
+        # A `mask` without a run of zeros is `1 - done`, as many replay buffers keep.
+        return None if names[0].lower() == "mask" and (values[1:] | values[:-1]).all() else values
+
+    def vector(self, names: Sequence[str], role: str) -> np.ndarray | None:
+        name = names[0]
+        if role in ("episode", "step") and self.steps is not None:
+            return None
+        if role == "episode":
+            return _episode_ids({name: np.asarray(self.stored(name)) for name in names})
+        if role in ("step", "time") and self.steps is None:
+            return as_clock(self.stored(name))
+        if role in ("success", *FLAGS) and (marks := self._marks(name, role)) is not None:
+            self.per_episode.add(role)
+            return marks
+        values = self._rows(name, role)
+        if values.size != len(values):
+            raise InputError(f"{name!r} must hold one value a step, not {values.shape[1:]}.")
+        if role in ("reward", "time"):
+            return values.ravel() if role == "reward" else as_clock(values)
+        flags = np.nan_to_num(values.ravel()) != 0
+        return ~flags if role == "mask" and "pad" in name.lower() and not flags[0] else flags
+
+    def _marks(self, name: str, role: str) -> np.ndarray | None:
+        """A flag that is stored once for each episode, on all of its rows. An attempt without a mark did not fail."""
+        shape, steps = self._columns.form(name)[0], self.steps
+        if steps is None:
+            steps = np.array([self.count]) if self._lengths is None else self._lengths
+            if role != "success" or prod(shape) != len(steps) or len(steps) == self.count:
+                return None
+        elif len(shape) > 1 and (role != "success" or prod(shape) != len(steps) or steps.max() == 1):
+            return None
+        marks = numbers(self._columns.filled(name, True) if role == "success" else self.stored(name), name).ravel()
+        if len(marks) != len(steps):
+            raise InputError(f"{name!r} covers {len(marks)} episodes, but the actions cover {len(steps)}.")
+        return np.repeat(marks != 0, steps)
+
+    def _rows(self, name: str, role: str) -> np.ndarray:
+        if not (shape := self._columns.form(name)[0]):
+            raise InputError(f"{name!r} is a single value, not a column.")
+        check_width(prod(shape[1 if self.steps is None else 2 :]), name)
+        values = self._column(name)
+        if self.steps is None:
+            return numbers(values, name)
+        if len(values) != len(self.steps):
+            raise InputError(f"{name!r} covers {len(values)} episodes, but the actions cover {len(self.steps)}.")
+        needed, counts = self.steps + self.extra * (role in ("obs", "state")), _row_counts(values)
+        if role in ("mask", "time", "success") and self.extra.all() and (counts == needed + self.padding + 1).all():
+            values, counts = [rows[:-1] if role == "time" else rows[1:] for rows in values], counts - 1
+        if (wrong := np.flatnonzero(counts != needed + self.padding)).size:
+            raise InputError(f"Episode {wrong[0]} has {counts[wrong[0]]} rows of {name!r}, not {needed[wrong[0]]}.")
+        needed = np.where(self.steps > 0, needed, 0)
+        if not is_list(values):
+            return numbers(values, name)[np.arange(values.shape[1]) < needed[:, None]]
+        parts = [numbers(rows, name)[:count] for rows, count in zip(values, needed.tolist(), strict=True) if count]
+        return end_to_end(parts, repr(name)) if parts else np.empty(0)
+
+
+def note_empty(names: Sequence[object], notes: list[str]) -> None:
+    """Tell the user of the attempts that were skipped."""
+    if names:
+        notes.append(f"Skipped {len(names)} episode(s) without a step: {', '.join(map(str, names[:10]))}.")
+
 
 def _flat(values: np.ndarray, name: str, role: str) -> np.ndarray:
     if not values.size:
-        raise InputError(f"There are no steps in {name!r}.")
+        raise NoDemos(f"There are no steps in {name!r}.")
     exact = role == "state" or (role == "action" and values.dtype.kind != "f")
     return (values if exact else values.astype(np.float32, copy=False)).reshape(len(values), -1)
-
-
-def _is_by_episode(source: _Source, roles: dict[str, list[str]]) -> bool:
-    """Rows of different lengths; or [E, T or T+1, d] beside [E, T, ...], where T > 1: one is a vector environment's."""
-    obs = max(map(source.peek, roles["obs"]), key=lambda column: len(shape_of(column)))
-    obs_shape, action_shape = shape_of(obs), shape_of(source.peek(roles["action"][0]))
-    if len(obs_shape) < 2 or len(action_shape) < 2 or obs_shape[1] - action_shape[1] not in (0, 1):
-        return False
-    if "reward" in roles and len(shape_of(source.peek(roles["reward"][0]))) < 2:
-        return False
-    return (len(obs_shape) > 2 and obs_shape[1] > 1) or (is_list(obs) and len(set(map(len, obs))) > 1)
 
 
 def _row_counts(episodes: Any) -> np.ndarray:
@@ -141,29 +216,13 @@ def _row_counts(episodes: Any) -> np.ndarray:
     return np.full(shape[0], shape[1])
 
 
-def _end_to_end(episodes: Any, counts: np.ndarray, name: str) -> np.ndarray:
-    """The first counts[i] rows of each episode."""
-    if not is_list(episodes):
-        array = numbers(episodes, name)
-        if (counts == array.shape[1]).all():
-            return array.reshape(-1, *array.shape[2:])
-        return array[np.arange(array.shape[1]) < counts[:, None]]
-    parts = [numbers(episode, name)[:count] for episode, count in zip(episodes, counts.tolist(), strict=True) if count]
-    return end_to_end(parts, repr(name)) if parts else np.empty(0)
-
-
-def _episode_ids(columns: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
+def _episode_ids(labels: dict[str, np.ndarray]) -> np.ndarray:
     """One integer for each combination of labels, the same in every file of one reading."""
-    labels = [np.asarray(columns[name]) for name in names]
-    if len(labels) == 1 and labels[0].dtype.kind in "iu":
-        return labels[0].ravel()
-    for name, label in zip(names, labels, strict=True):
+    first = next(iter(labels.values()))
+    if len(labels) == 1 and first.dtype.kind in "iu":
+        return first.ravel()
+    for name, label in labels.items():
         if (blank := np.flatnonzero((label != label) | (label == None))).size:  # noqa: E711 (elementwise)
             raise InputError(f"{name!r} is empty in data row {blank[0] + 1}. Every row must name its episode.")
-    keys = zip(*(map(str, label.flat) for label in labels), strict=True)
-    return np.fromiter(map(hash, keys), np.int64, labels[0].size)
-
-
-def _clock(column: Any) -> np.ndarray | None:
-    clock = np.asarray(column)
-    return clock.ravel() if clock.dtype.kind in "iuf" else None
+    keys = zip(*(map(str, label.flat) for label in labels.values()), strict=True)
+    return np.fromiter(map(hash, keys), np.int64, first.size)

@@ -2,22 +2,51 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from copt.demos.cutting import Rows
+from copt.demos.lazy import Stored
 from copt.demos.options import ReadOptions
 from copt.demos.readers import rllib
-from copt.demos.readers.columns import Columns, first_leaf, is_list, natural_order, numbers, overlay, shape_of
+from copt.demos.readers.columns import (
+    POSITION,
+    Columns,
+    first_leaf,
+    is_image,
+    is_list,
+    natural_order,
+    numbers,
+    shape_of,
+)
 from copt.demos.readers.files import Content
-from copt.demos.readers.gather import gather
-from copt.demos.readers.roles import NoDemos, assign_roles
+from copt.demos.readers.gather import gather, note_empty
+from copt.demos.readers.roles import NAMES, assign_roles, plain_name
+from copt.demos.readers.streams import read_unaligned
+from copt.demos.rows import MissingColumns, NoDemos, Rows
 from copt.errors import InputError, unknown
 
 _NUMBERED = re.compile(r"[a-zA-Z_]*\d+")
+_MOST_WRAPPED = 16
+
+
+def read_rows(content: Content, options: ReadOptions) -> tuple[str, Rows]:
+    """The name of the content's format, and its rows. They may lie under one key, as in `{"episodes": [...]}`."""
+    name = options.format or next(name for name, layout in LAYOUTS.items() if layout.recognise(content))
+    try:
+        return content.kind if name == "table" else name, LAYOUTS[name].read(content, options)
+    except MissingColumns:
+        tree, found = content.tree, []
+        for key in getattr(tree, "branches", tree) if isinstance(tree, Mapping) and len(tree) < _MOST_WRAPPED else ():
+            if isinstance(first_leaf(tree[key]), Mapping):
+                with suppress(MissingColumns):
+                    found.append(read_rows(content._replace(tree=tree[key]), options))
+        if len(found) != 1:
+            raise
+        return found[0]
 
 
 def _has(content: Content, *keys: str) -> bool:
@@ -26,27 +55,79 @@ def _has(content: Content, *keys: str) -> bool:
 
 def _table(content: Content, options: ReadOptions) -> Rows:
     """Named columns or keys, with a row for each step or for each episode."""
-    columns = Columns(content.tree)
     if not isinstance(first_leaf(content.tree), Mapping):
         raise NoDemos("This is neither named columns, episodes, nor an (observations, actions) pair.")
+    tree = {**content.tree["meta"], **content.tree["data"]} if _is_replay_buffer(content) else content.tree
+    columns = Columns(_flat_steps(tree))
     lengths = next((columns[key] for key in ("lengths", "episode_lengths", "traj_lengths") if key in columns), None)
     if "episode_ends" in columns and (ends := numbers(columns["episode_ends"], "episode_ends")).dtype.kind in "iu":
         lengths = np.diff(ends, prepend=0)
-    return gather(columns, options, lengths=lengths, may_reset=True)
+    rows = read_unaligned(columns, options) or gather(columns, options, lengths=lengths, may_reset=True)
+    rows.notes += getattr(tree, "notes", ())
+    return rows
 
 
-def _episodes(episodes: Any, options: ReadOptions) -> Rows:
-    if not len(episodes):
-        raise InputError("There are no episodes in the demonstrations.")
-    return gather(Columns(episodes), options, by_episode=True)
+def _is_replay_buffer(content: Content) -> bool:
+    """Diffusion Policy's layout."""
+    return _has(content, "data", "meta") and "episode_ends" in content.tree["meta"]
 
 
-def _numbered(groups: Mapping[Any, Any]) -> list[Any]:
-    return [groups[name] for name in sorted(groups, key=natural_order) if _NUMBERED.fullmatch(str(name))]
+def _flat_steps(episode: Any) -> Any:
+    """An RLDS episode, with the columns of its `steps` beside its metadata."""
+    if not isinstance(episode, Mapping) or "steps" not in getattr(episode, "branches", episode):
+        return episode
+    if not isinstance(first_leaf(steps := episode["steps"]), Mapping):
+        return episode
+    return {**{key: episode[key] for key in episode if key != "steps"}, **Columns(steps)}
+
+
+def _episodes(named: Mapping[Any, Any], options: ReadOptions, may_reset: bool = False) -> Rows:
+    """A dict or a group for each episode."""
+    named = {name: _flat_steps(episode) for name, episode in named.items()}
+    empty = {name: None for name, episode in named.items() if _is_empty(episode, options)}
+    if len(empty) == len(named):
+        empty.clear()  # so that the error says what is missing
+    if not named:
+        raise NoDemos("There are no episodes in the demonstrations.")
+    columns = Columns([episode for name, episode in named.items() if name not in empty])
+    rows = gather(columns, options, by_episode=True, may_reset=may_reset)
+    note_empty(list(empty), rows.notes)
+    return rows
+
+
+def _is_empty(episode: Any, options: ReadOptions) -> bool:
+    """Whether an attempt has no action, and at most its first observation."""
+    if not isinstance(episode, Mapping):
+        return not len(episode)
+
+    def rows(role: str) -> Iterator[tuple[int, ...]]:
+        usual = (
+            *NAMES[role].split(),
+            *(plain_name(re.split(r"[/*?]", name)[0]) for name in getattr(options, role) or ()),
+        )
+        columns = (Columns({"": episode[key]}) for key in episode if plain_name(str(key)).startswith(usual))
+        return (column.form(name)[0][:1] for column in columns for name in column)
+
+    if any(count != (0,) for count in rows("action")):
+        return False
+    return any(True for _ in rows("action")) or all(count <= (1,) for count in rows("obs"))
+
+
+def _numbered(groups: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: groups[name] for name in sorted(groups, key=natural_order) if _NUMBERED.fullmatch(str(name))}
+
+
+def _unread(shape: Any, dtype: Any, axes: int) -> Stored:
+    """Stands for images that a dataset's metadata describes, and that may be encoded or in other files."""
+
+    def refuse() -> None:
+        raise InputError("copt learns from states, not images: choose other keys with --obs.")
+
+    return Stored((1,) * axes + tuple(shape), np.dtype(dtype), refuse)
 
 
 def _is_numbered(content: Content) -> bool:
-    if content.kind not in ("hdf5", "pickle", "json") or not isinstance(content.tree, Mapping):
+    if content.kind not in ("hdf5", "pickle", "json", "zarr", "matlab") or not isinstance(content.tree, Mapping):
         return False
     name = next((name for name in content.tree if _NUMBERED.fullmatch(str(name))), None)
     return name is not None and isinstance(content.tree[name], Mapping)
@@ -61,25 +142,37 @@ def _is_minari(content: Content) -> bool:
 
 def _minari(content: Content, options: ReadOptions) -> Rows:
     data = content.path.absolute().parents[content.kind != "hdf5"]
-    # Storage loses the order of a Dict's keys. The metadata has it, and an overlay lists its last layer's keys first.
-    order: dict[str, Any] = {}
+    spaces: dict[str, Any] = {}  # storage loses the order of a Dict's keys, and encodes images
     if (data / "metadata.json").is_file():
-        metadata = json.loads((data / "metadata.json").read_bytes())
+        metadata, position = json.loads((data / "metadata.json").read_bytes()), POSITION * (content.kind == "hdf5")
         for name in ("observation", "action"):
-            order |= dict.fromkeys(_space_leaves(json.loads(metadata.get(f"{name}_space", "{}")), f"{name}s"))
-    columns = Columns(_numbered(content.tree)) if content.kind == "hdf5" else content.tree
-    order = {name: None for name in order if name in columns}
+            spaces |= _space_leaves(json.loads(metadata.get(f"{name}_space", "{}")), f"{name}s", position)
+    given: dict[str, Any] = {
+        name: _unread(space["shape"], space["dtype"], 1 + (content.kind == "hdf5"))
+        for name, space in spaces.items()
+        if "/" in name and space.get("type") == "Box" and is_image(space["shape"], np.dtype(space["dtype"]))
+    }
     if content.kind == "hdf5":
-        return gather(overlay(columns, order), options, by_episode=True)
+        return gather(Columns(list(_numbered(content.tree).values()), given, spaces), options, by_episode=True)
     # One episode in T+1 rows: in the last, all but the observation is padding.
-    steps = {name: columns[name][:-1] for name in columns if name.startswith(("actions", "rewards", "term", "trunc"))}
-    return gather(overlay(steps, columns, order), options, by_episode=False, lengths=len(steps["rewards"]))
+    table = content.tree
+    given |= {name: table[name][:-1] for name in table if name.startswith(("actions", "rewards", "term", "trunc"))}
+    return gather(Columns(table, given, spaces), options, by_episode=False, lengths=len(given["rewards"]))
 
 
-def _space_leaves(space: dict[str, Any], path: str) -> list[str]:
-    if space.get("type") != "Dict":
-        return [path]
-    return [leaf for key, member in space["subspaces"].items() for leaf in _space_leaves(member, f"{path}/{key}")]
+def _space_leaves(space: dict[str, Any], path: str, position: str) -> dict[str, Any]:
+    if isinstance(members := space.get("subspaces"), list):
+        members = {f"{position}{i}": member for i, member in enumerate(members)}
+    if members is None:
+        return {path: space}
+    return {
+        name: leaf for key in members for name, leaf in _space_leaves(members[key], f"{path}/{key}", position).items()
+    }
+
+
+def _is_robomimic(content: Content) -> bool:
+    demos = content.tree["data"] if content.kind == "hdf5" and _has(content, "data") else None
+    return isinstance(demos, Mapping) and _is_numbered(content._replace(tree=demos))
 
 
 def _robomimic(content: Content, options: ReadOptions) -> Rows:
@@ -90,7 +183,7 @@ def _robomimic(content: Content, options: ReadOptions) -> Rows:
     if options.subset not in masks:
         raise unknown("mask", options.subset, masks)
     names = sorted((name.decode() for name in masks[options.subset][:]), key=natural_order)
-    return _episodes([demos[name] for name in names], options)
+    return _episodes({name: demos[name] for name in names}, options)
 
 
 def _d3rlpy(content: Content, options: ReadOptions) -> Rows:
@@ -103,7 +196,7 @@ def _d3rlpy(content: Content, options: ReadOptions) -> Rows:
         if match := re.fullmatch(r"(observations|actions|rewards|terminated)_0(_\d+)?", name):
             column, member = match[1], match[2] or ""
             columns[column + member] = [file[f"{column}_{i}{member}"] for i in range(int(file["num_episodes"]))]
-    return _episodes({name: columns.pop(name) for name in sorted(columns, key=natural_order)}, options)
+    return gather(Columns(columns, order=sorted(columns, key=natural_order)), options, by_episode=True)
 
 
 def _is_imitation(content: Content) -> bool:
@@ -113,12 +206,15 @@ def _is_imitation(content: Content) -> bool:
 
 def _imitation(content: Content, options: ReadOptions) -> Rows:
     if not _has(content, "indices"):
-        return _episodes([content.tree] if isinstance(content.tree, dict) else content.tree, options)
+        tree = [content.tree] if isinstance(content.tree, dict) else content.tree
+        return gather(Columns(tree), options, by_episode=True)
     columns = Columns(content.tree)
     ends = np.r_[numbers(columns["indices"], "indices").astype(int), len(columns["acts"])]
     done = np.zeros(ends[-1], bool)
     done[ends - 1] = columns["terminal"]
-    return gather(overlay({"terminal": done}, columns), options, by_episode=False, lengths=np.diff(ends, prepend=0))
+    return gather(
+        Columns(content.tree, {"terminal": done}), options, by_episode=False, lengths=np.diff(ends, prepend=0)
+    )
 
 
 def _is_rllib(content: Content) -> bool:
@@ -137,7 +233,20 @@ def _rllib(content: Content, options: ReadOptions) -> Rows:
 
 def _lerobot(content: Content, options: ReadOptions) -> Rows:
     states = tuple(name for name in ("observation.state", "observation.environment_state") if name in content.tree)
-    return gather(content.tree, replace(options, obs=options.obs or states or None), by_episode=False)
+    infos = (folder / "meta" / "info.json" for folder in content.path.absolute().parents[:3])
+    features: dict[str, Any] = next(
+        (json.loads(info.read_bytes()).get("features", {}) for info in infos if info.is_file()), {}
+    )
+    cameras = {name: one["shape"] for name, one in features.items() if one.get("dtype") in ("image", "video")}
+    columns = Columns(content.tree, {name: _unread(shape, np.uint8, 1) for name, shape in cameras.items()})
+    return gather(columns, replace(options, obs=options.obs or states or None), by_episode=False)
+
+
+def _is_drq(content: Content) -> bool:
+    """RLDS has the same columns, but its dummy action is the last."""
+    file = content.tree
+    is_like = content.kind == "npz" and _has(content, "observation", "action", "reward", "discount")
+    return is_like and not ("is_last" in file and np.any(file["action"][0]))
 
 
 def _drq(content: Content, options: ReadOptions) -> Rows:
@@ -145,7 +254,7 @@ def _drq(content: Content, options: ReadOptions) -> Rows:
     file = content.tree
     steps = {name: file[name][1:] for name in ("action", "reward", "is_first", "is_last") if name in file}
     steps["terminated"] = file["discount"][1:] == 0
-    return gather(overlay(steps, Columns(file)), options, by_episode=False, lengths=len(steps["action"]))
+    return gather(Columns(file, steps), options, by_episode=False, lengths=len(steps["action"]))
 
 
 def _is_copt_ail(content: Content) -> bool:
@@ -159,7 +268,7 @@ def _copt_ail(content: Content, options: ReadOptions) -> Rows:
     _pixels, obs, action, reward = content.tree
     if not any(np.any(episode[0]) for episode in reward):  # ROT logs a reward before the step, and loses the last
         reward = [np.roll(episode, -1, axis=0) for episode in reward]
-    rows = gather({"obs": obs, "action": action, "reward": reward}, options, by_episode=True)
+    rows = gather(Columns({"obs": list(obs), "action": action, "reward": reward}), options, by_episode=True)
     if options.action_repeat is None:
         rows.notes.append("Such files are usually recorded at action repeat 2, and do not say. The check can tell.")
     return rows
@@ -177,7 +286,8 @@ def _pairs(content: Content, options: ReadOptions) -> Rows:
     # Two items are two pairs if each holds things unlike each other, and otherwise one pair of two episodes.
     if len(tree) != 2 or (_is_pair(tree[0]) and (isinstance(tree[0], tuple) or _unlike(*tree[0]))):
         tree = list(zip(*tree, strict=True))
-    return gather(Columns({"obs": tree[0], "action": tree[1]}), options)
+    obs = list(tree[0]) if isinstance(tree[0], tuple) else tree[0]
+    return gather(Columns({"obs": obs, "action": tree[1]}), options, may_reset=True)
 
 
 def _unlike(left: Any, right: Any) -> bool:
@@ -198,25 +308,34 @@ def _is_episodes(content: Content) -> bool:
 def _episode_list(content: Content, options: ReadOptions) -> Rows:
     """Episode dicts in a list or under numbered keys; or step dicts, in one list or in one for each episode."""
     if isinstance(content.tree, Mapping):
-        return _episodes(_numbered(content.tree), options)
-    columns = Columns(content.tree)
-    first = Columns(content.tree[0])
-    roles = assign_roles(first, options)
-    axes = {role: max(len(shape_of(first[name])) for name in names) for role, names in roles.items()}
+        episodes = _numbered(content.tree)
+        if _has(content._replace(tree=next(iter(episodes.values()))), "env_states", "success"):  # ManiSkill's verdict
+            episodes = {name: {**one, "success": np.any(one.get("success", True))} for name, one in episodes.items()}
+        return _episodes(episodes, options)
+    item = next(
+        (item for item in map(_flat_steps, content.tree[:100]) if not _is_empty(item, options)), content.tree[0]
+    )
+    roles = assign_roles(first := Columns(item), options)
+    axes = {role: max(len(first.form(name)[0]) for name in names) for role, names in roles.items()}
+    counts = {first.form(name)[0][:1] for name in (*roles["obs"], *roles["action"])} - {()}
+    if counts and max(counts)[0] - min(counts)[0] > 1 and axes["action"] < 2:
+        axes["obs"] = 1  # a step, whose image has no more to do with its action than its state has
     is_episode = axes["action"] > 0 and (axes["obs"] > 1 or axes.get("reward", 0) > 0) and axes.get("reward") != 0
-    return gather(columns, options, by_episode=is_episode or is_list(content.tree[0]), may_reset=True)
+    if is_episode or is_list(item):
+        return _episodes(dict(enumerate(content.tree)), options, may_reset=True)
+    return gather(Columns(content.tree), options, by_episode=False, may_reset=True)
 
 
 class Layout(NamedTuple):
+    """How to tell a format from the others, and how to read it."""
+
     recognise: Callable[[Content], bool]
     read: Callable[[Content, ReadOptions], Rows]
 
 
 LAYOUTS = {
     "minari": Layout(_is_minari, _minari),
-    "robomimic": Layout(
-        lambda c: c.kind == "hdf5" and _has(c, "data") and isinstance(c.tree["data"], Mapping), _robomimic
-    ),
+    "robomimic": Layout(_is_robomimic, _robomimic),
     "d3rlpy": Layout(
         lambda c: _has(c, "columns", "num_episodes") or _has(c, "terminals", "episode_terminals"), _d3rlpy
     ),
@@ -224,7 +343,7 @@ LAYOUTS = {
     "rllib": Layout(_is_rllib, _rllib),
     "imitation": Layout(_is_imitation, _imitation),
     "lerobot": Layout(lambda c: c.kind in ("parquet", "arrow") and _has(c, "episode_index", "frame_index"), _lerobot),
-    "drq": Layout(lambda c: c.kind == "npz" and _has(c, "observation", "action", "reward", "discount"), _drq),
+    "drq": Layout(_is_drq, _drq),
     "stable-baselines": Layout(lambda c: _has(c, "obs", "actions", "episode_starts"), _table),
     "iq-learn": Layout(
         lambda c: _has(c, "states", "next_states", "actions", "lengths"),

@@ -10,13 +10,13 @@ import msgpack
 import numpy as np
 
 from copt.demos.archives import inflate
-from copt.demos.cutting import Rows
 from copt.demos.dataset import end_to_end
 from copt.demos.options import ReadOptions
 from copt.demos.pickles import unpickle
 from copt.demos.readers.columns import Columns, numbers
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import assign_roles
+from copt.demos.rows import Rows
 from copt.errors import InputError, unknown
 
 _PACKED = ("obs", "new_obs", "actions")
@@ -34,7 +34,7 @@ def read_episodes(table: Any, options: ReadOptions) -> Rows:
 
 def read_steps(table: Any, options: ReadOptions) -> Rows:
     table.decoders = {name: _unpack_all for name in _PACKED if name in table and table.holds_text(name)}
-    return gather(table, _by_agent(table, options), by_episode=False)
+    return gather(Columns(table), _by_agent(table, options), by_episode=False)
 
 
 def drop_rewrites(rows: Rows) -> None:
@@ -76,7 +76,8 @@ def _join(batches: Iterable[Mapping[str, Any]], options: ReadOptions) -> Rows:
             columns = {name: [] for names in assign_roles(batch, options).values() for name in names}
         for name, pieces in columns.items():
             pieces.append(np.asarray(batch[name]) if name == "eps_id" else numbers(batch[name], name))
-    return gather({name: end_to_end(pieces, repr(name)) for name, pieces in columns.items()}, options, by_episode=False)
+    joined = {name: end_to_end(pieces, repr(name)) for name, pieces in columns.items()}
+    return gather(Columns(joined), options, by_episode=False)
 
 
 def _batch(line: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:

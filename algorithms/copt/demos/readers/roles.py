@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from copt.demos.options import ReadOptions
-from copt.errors import InputError, unknown
+from copt.demos.rows import MissingColumns, NoDemos
+from copt.errors import unknown
 
 NAMES = {
     "obs": "observations observation obs states state",
@@ -19,14 +20,15 @@ NAMES = {
     "first": "episode_starts episode_start is_first",
     "episode": "episode episode_id episode_index episode_idx episode_number eps_id ep trajectory trajectory_id traj_id",
     "step": "step step_id step_index frame_index timestep time_step t iteration time",
+    "time": "timestamp timestamps time_stamp time times t stamp time_s time_sec time_ms time_us time_ns timestamp_ns",
+    "mask": "existence_mask valid_mask attention_mask pad_mask padding_mask is_pad is_padding valid is_valid mask",
+    "success": "success is_success successful succeeded next_success episode_metadata/success metadata/success",
 }
 """Usual names, best first. Case, spaces and dots are ignored."""
-_IMAGE = re.compile(r"image|pixels|rgb|video|_depth$|segmentation")
-_NEXT = re.compile(r"(^|_)(next|new)(_|/|$)")
-
-
-class NoDemos(InputError):
-    """A sound file of something else, such as the settings saved beside the demonstrations."""
+_TOPIC_NAMES = {"obs": "field_position", "action": "field_data command cmd"}
+"""For logs of ROS topics, where none of the usual names is found."""
+_GOALS = ["achieved_goal", "desired_goal"]
+NEXT = re.compile(r"(^|_)(next|new)(_|/|$)")
 
 
 def assign_roles(columns: Iterable[str], options: ReadOptions) -> dict[str, list[str]]:
@@ -36,21 +38,27 @@ def assign_roles(columns: Iterable[str], options: ReadOptions) -> dict[str, list
 
 @lru_cache(8)  # a folder's files mostly have the same columns
 def _assign(columns: tuple[str, ...], options: ReadOptions) -> dict[str, list[str]]:
-    plain = {name: _plain(name) for name in columns}
+    plain = {name: plain_name(name) for name in columns}
     roles = {}
     for role in (*NAMES, "next_obs"):
-        if given := getattr(options, role, None):
+        if (given := getattr(options, role, None)) and not _is_off(role, options):
             patterns = [given] if isinstance(given, str) else given
             roles[role] = [name for pattern in patterns for name in _matches(pattern, plain, NAMES.get(role, ""))]
     taken = {name for names in roles.values() for name in names}
     free = {name: spelled for name, spelled in plain.items() if name not in taken}
     for role, usual in NAMES.items():
-        if role not in roles and (found := _guess(usual.split(), free, several=role in ("obs", "action"))):
-            roles[role] = found
+        if role in roles or _is_off(role, options):
+            continue
+        several = role in _TOPIC_NAMES
+        words = usual.split()
+        if found := _guess(words, free, several=several) or _guess(
+            _TOPIC_NAMES.get(role, "").split(), free, several=several
+        ):
+            roles[role] = found + (_GOALS if found == ["observation"] and free.keys() >= set(_GOALS) else [])
     for role, what in ("obs", "observations"), ("action", "actions"):
         if role not in roles:
             listed = ", ".join(name[:40] for name in list(plain)[:30]) or "nothing"
-            error = InputError if "obs" in roles or "action" in roles else NoDemos
+            error = MissingColumns if "obs" in roles or "action" in roles else NoDemos
             raise error(f"Found no {what} among: {listed}. Name the columns with --{role} (`{role}:` in YAML).")
     if "next_obs" not in roles and (following := _following(roles["obs"], plain)):
         roles["next_obs"] = following
@@ -61,8 +69,19 @@ def _assign(columns: tuple[str, ...], options: ReadOptions) -> dict[str, list[st
     return roles
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s._-]+", "_", name.strip().lower()).removeprefix("expert_")
+def time_column(columns: Iterable[str], options: ReadOptions) -> str | None:
+    """The column of time stamps, if there is one."""
+    usual = [plain_name(options.time)] if options.time else NAMES["time"].split()
+    return next(iter(_guess(usual, {name: plain_name(name) for name in columns}, several=False)), None)
+
+
+def plain_name(name: str) -> str:
+    """A name without its case and punctuation: `%Time (s)` gives time_s."""
+    return re.sub(r"[\s._()%-]+", "_", name.lower()).strip("_").removeprefix("expert_")
+
+
+def _is_off(role: str, options: ReadOptions) -> bool:
+    return role in ("time", "mask", "success") and getattr(options, role) == "none"
 
 
 def _matches(pattern: str, plain: dict[str, str], groups: str) -> list[str]:
@@ -70,15 +89,15 @@ def _matches(pattern: str, plain: dict[str, str], groups: str) -> list[str]:
     for full in (*(f"{group}/{pattern}" for group in groups.split()), pattern):
         if full in plain:
             return [full]
-        wanted = _plain(full)
+        wanted = plain_name(full)
         found = [name for name, spelled in plain.items() if spelled == wanted or spelled.startswith(wanted + "/")]
         if found := found or [name for name in plain if fnmatchcase(name.lower(), full.lower())]:
             return found
-    raise unknown("column", pattern, list(plain)[:200])
+    raise MissingColumns(str(unknown("column", pattern, list(plain)[:200])))
 
 
 def _guess(usual: list[str], plain: dict[str, str], *, several: bool) -> list[str]:
-    """A column of a usual name; or, for vectors, a group (obs/x, obs/y) or a family (obs_0, obs_1) without images."""
+    """A column of a usual name; or, for vectors, a group (obs/x, obs/y) or a family (obs_0, obs_1)."""
     for word in usual:
         if exact := [name for name, spelled in plain.items() if spelled == word]:
             return exact[:1]
@@ -89,12 +108,7 @@ def _guess(usual: list[str], plain: dict[str, str], *, several: bool) -> list[st
             # A family yields to another usual name spelled in full: `actions_logp` is not the action beside `action`.
             if not group and any(other in plain.values() for other in usual):
                 continue
-            kept = [
-                name
-                for name, spelled in (group or family).items()
-                if not _IMAGE.search(spelled) and (group or not _NEXT.search(spelled))
-            ]
-            if kept:
+            if kept := [name for name, spelled in (group or family).items() if group or not NEXT.search(spelled)]:
                 return kept
     return []
 
