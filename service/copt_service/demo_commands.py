@@ -2,10 +2,14 @@
 
 import argparse
 import json
+import os
+import re
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
 
 from copt.demos.options import add_read_flags, options_from_flags
 from copt.errors import InputError
@@ -13,14 +17,19 @@ from copt_service.env_flags import add_env_flags, add_policy_flags, policy_from_
 
 
 def add_check_and_record(subcommands: argparse._SubParsersAction) -> None:
-    check = subcommands.add_parser("check", help="replay demonstrations in the simulator, and say what to repair")
-    check.add_argument("path", metavar="PATH", help="a file, a folder or a glob")
-    check.add_argument("--json", action="store_true")
+    check = subcommands.add_parser("check", help="compare demonstrations with the simulator, and say what to repair")
+    check.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder or a glob")
+    check.add_argument("--json", action="store_true", help="print one JSON document")
+    check.add_argument("--no-replay", action="store_true", help="use only reset and step, and never set the state")
     add_env_flags(check, required=True)
     add_read_flags(check)
     check.set_defaults(handler=_check)
 
-    record = subcommands.add_parser("record", help="record demonstrations from a saved policy")
+    record = subcommands.add_parser(
+        "record",
+        help="record demonstrations from a saved policy or a scripted controller",
+        description="POLICY is a saved policy's folder, or module:function for a controller, which needs --env.",
+    )
     add_policy_flags(record)
     record.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     record.set_defaults(handler=_record)
@@ -32,20 +41,17 @@ def _check(args: argparse.Namespace) -> int:
 
     options = options_from_flags(args)
     with redirect_stdout(sys.stderr):  # a user's environment may print
-        report = check_demos(read_demos(args.path, options), spec_from_flags(args), options)
+        report = check_demos(read_demos(args.paths, options), spec_from_flags(args), options, replay=not args.no_replay)
     if args.json:
-        problems = [asdict(problem) for problem in report.problems]
-        facts = {"ok": report.ok, "problems": problems, "notices": report.notices, "replay_error": report.replay_error}
-        print(json.dumps(facts, indent=2))
+        names = ("notices", "doubts", "checked", "unchecked", "replay_error", "summary")
+        facts = {"ok": report.ok, "problems": [asdict(problem) for problem in report.problems]}
+        print(json.dumps(facts | {name: getattr(report, name) for name in names}, indent=2))
         return int(not report.ok)
     for problem in report.problems:
         print(f"{problem.kind}: {problem.message}")
     for notice in report.notices:
-        print(f"notice: {notice}")
-    if report.ok:
-        error = report.replay_error
-        replayed = "" if error is None else f" The median replay error is {error:.1e} of a step."
-        print(f"ok: {len(report.demos.episodes):,} episodes fit {args.env}.{replayed}")
+        print(f"{'doubt' if notice in report.doubts else 'notice'}: {notice}")
+    print(report.summary)
     return int(not report.ok)
 
 
@@ -53,11 +59,31 @@ def _record(args: argparse.Namespace) -> int:
     from copt.demos.record import record_demos
 
     prepare_new_file(args.out)
-    policy, spec = policy_from_flags(args)
-    demos = record_demos(policy.act, spec, args.episodes, args.seed)
+    scripted = not args.policy.exists() and re.fullmatch(r"[\w.]+:[\w.]+", str(args.policy)) is not None
+    if scripted and not args.env:
+        raise InputError("A scripted controller does not say which environment it is for. Give --env.")
+    act, spec = (_controller(str(args.policy)), spec_from_flags(args)) if scripted else policy_from_flags(args)
+    demos = record_demos(act, spec, args.episodes, args.seed, raw=scripted)
     demos.save(args.out)
-    print(f"{args.out}: {args.episodes:,} episodes of {spec.id}, mean return {demos.mean_return:.1f}")
+    earned = "" if demos.mean_return is None else f", mean return {demos.mean_return:.1f}"
+    print(f"{args.out}: {args.episodes:,} episodes of {spec.id}{earned}")
     return 0
+
+
+def _controller(name: str) -> Any:
+    """The function that `module:function` names. A class stands for an instance of it, which may keep state."""
+    sys.path.append(os.getcwd())
+    try:
+        found = resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the controller {name!r}: {error}. Name a function as module:function, and run from the "
+            "folder that holds the module or add that folder to PYTHONPATH."
+        ) from None
+    controller = found() if isinstance(found, type) else found
+    if not callable(getattr(controller, "act", controller)):
+        raise InputError(f"The controller {name!r} cannot be called. Name a function from an observation to an action.")
+    return controller
 
 
 def prepare_new_file(path: Path) -> None:

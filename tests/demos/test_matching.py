@@ -159,3 +159,7 @@ def test_a_mark_holds_only_for_the_same_episodes_and_environment():
     fitted.episodes.obs[3, 0] = np.nan
     with pytest.raises(InputError, match="non_finite"):
         fit_demos(fitted, CHASE)
+
+
+def test_one_array_covers_the_parts_beneath_its_path():
+    assert columns("z:1 pair:4", "pair/0:2 pair/1:2 z:1") == [1, 2, 3, 4, 0]

@@ -1,8 +1,8 @@
 """Checks demonstrations against an environment, and fits them to it for training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,42 +10,32 @@ from typing import Any
 import numpy as np
 
 from copt.demos import experts
-from copt.demos.dataset import TERMINATED, Demos
-from copt.demos.diagnose import Diagnosis, alphabetical_order, denormalize
-from copt.demos.endings import judge_by_length, judge_by_replay, with_endings
+from copt.demos.conversions import Conversion, action_bounds
+from copt.demos.cutting import terminations, with_endings
+from copt.demos.dataset import TERMINATED, Demos, Episodes
+from copt.demos.diagnose import Diagnosis, alphabetical_order
+from copt.demos.findings import Problem, Report, named, option
 from copt.demos.marks import is_checked, mark_checked
 from copt.demos.matching import Match, Mismatch, match_parts, packed
 from copt.demos.options import ReadOptions, order_text
+from copt.demos.probing.comparison import Reference
+from copt.demos.probing.probe import run_probe
+from copt.demos.probing.verdict import Verdict
 from copt.demos.readers import read_demos
 from copt.demos.replay import Replay
 from copt.envs import EnvSpec, make_env
 from copt.envs.flat import FlatEnv
 from copt.envs.quiet import quietly
 from copt.errors import InputError, unknown
+from copt.spaces import Spaces
 
-TOLERABLE = ("non_finite", "action_bounds", "dynamics")
+__all__ = ["Problem", "Report", "check_demos", "fit_demos", "prepare_demos", "settle_endings"]
+
+TOLERABLE = (
+    *("non_finite", "action_bounds", "dynamics", "range"),
+    *("column_order", "action_offset", "action_order", "action_range"),
+)
 DEFAULT_OPTIONS = ReadOptions()
-
-
-@dataclass(frozen=True)
-class Problem:
-    kind: str
-    """shape, non_finite, action_bounds, column_order, action_offset, action_repeat or dynamics."""
-    message: str
-
-
-@dataclass
-class Report:
-    demos: Demos
-    """If `ok`, ready to train on: actions within bounds and in the environment's form, and every ending settled."""
-    problems: list[Problem] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
-    replay_error: float | None = None
-    """The median one-step miss as a share of the step; None if replay was not possible."""
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
 
 
 def prepare_demos(
@@ -72,104 +62,132 @@ def fit_demos(demos: Demos, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTION
     if not report.ok:
         listed = "".join(f"\n  {problem.kind}: {problem.message}" for problem in report.problems)
         raise InputError(f"The demonstrations do not fit {spec.id}.{listed}")
-    return report.demos, report.notices
+    unchecked = [f"Not checked: {'; '.join(report.unchecked)}."] if report.unchecked else []
+    return report.demos, report.notices + unchecked
 
 
-def settle_endings(demos: Demos, spec: EnvSpec) -> Demos:
+def settle_endings(demos: Demos, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTIONS) -> Demos:
     """The same steps, with each ending decided by the environment's time limit and, where possible, its simulator."""
     with closing(make_env(spec)) as env, quietly():
-        check = _Check(demos, env, DEFAULT_OPTIONS)
+        check = _Check(demos, env, replace(options, tolerate=None), probing=False)
         return with_endings(demos, check.terminated, {})
 
 
-def check_demos(demos: Demos, spec: EnvSpec | str, options: ReadOptions = DEFAULT_OPTIONS) -> Report:
-    """`options` are those that the demonstrations were read with."""
+def check_demos(
+    demos: Demos, spec: EnvSpec | str, options: ReadOptions = DEFAULT_OPTIONS, *, replay: bool = True
+) -> Report:
+    """Compare demonstrations with an environment.
+
+    Args:
+        demos: As `read_demos` returned them.
+        spec: The environment.
+        options: Those that the demonstrations were read with.
+        replay: False checks with `reset` and `step` alone, as if the simulator's state could not be set.
+    """
     for kind in options.tolerate or ():
         if kind not in TOLERABLE:
             raise unknown("problem to tolerate", kind, TOLERABLE)
-    if options.action_units not in (None, "env", "normalized"):
-        raise unknown("action_units", str(options.action_units), ("env", "normalized"))
     with closing(make_env(spec)) as env, quietly():
-        report = _Check(demos, env, options).report
+        report = _Check(demos, env, options, replay=replay).report
     if report.ok:
         report.demos = mark_checked(report.demos, env.env_spec)
     return report
 
 
-def _option(name: str, value: object) -> str:
-    return f"`{name}: {value}` under `demos` (--{name.replace('_', '-')}={value})"
-
-
 class _Check:
     """Runs the checks in order, fitting `report.demos` to the environment on the way."""
 
-    def __init__(self, demos: Demos, env: FlatEnv, options: ReadOptions) -> None:
-        self.env, self.spec, self.options = env, env.env_spec, options
-        self.report = Report(demos, notices=list(demos.notes))
-        self.terminated = judge_by_length(demos, env)
+    def __init__(
+        self, demos: Demos, env: FlatEnv, options: ReadOptions, *, replay: bool = True, probing: bool = True
+    ) -> None:
+        self.env, self.name, self.options = env, env.env_spec.id, options
+        self.own_bounds = action_bounds(env.spaces)
+        self.conversion = Conversion.of(options, env.spaces)
+        self.report = Report(demos, notices=[*demos.notes, *demos.doubts])
+        self.terminated = terminations(demos.episodes, env.limit, env.spaces.terminates)
         self.finals: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self.outside = 0.0
-        for stage in self._shapes, self._finite, self._actions, self._replay, self._endings, self._remarks:
+        self.obstacle = None if replay else "it was switched off"
+        self.diagnosis: Diagnosis | None = None
+        self.rewards_differ = False
+        fitting = [self._shapes, self._finite, self._actions, self._replay]
+        for stage in [*fitting, self._probe, self._endings, self._remarks] if probing else fitting:
             stage()
             if not self.report.ok:
                 break
 
+    @property
+    def episodes(self) -> Episodes:
+        return self.report.demos.episodes
+
     def _problem(self, kind: str, message: str) -> None:
         if kind in (self.options.tolerate or ()):
-            self._notice(f"Tolerating {kind}: {message.split('. ')[0]}.")
+            self._doubt(f"Tolerating {kind}: {message.split('. ')[0]}.")
         else:
             self.report.problems.append(Problem(kind, message))
 
-    def _notice(self, message: str) -> None:
-        self.report.notices.append(message)
+    def _problems(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self._problem(problem.kind, problem.message)
+
+    def _notice(self, message: str | None) -> None:
+        if message:
+            self.report.notices.append(message)
+
+    def _doubt(self, message: str | None) -> None:
+        if message and message not in self.report.doubts:
+            self._notice(message)
+            self.report.demos = replace(self.report.demos, doubts=(*self.report.doubts, message))
 
     def _change(self, **arrays: Any) -> None:
-        self.report.demos = replace(self.report.demos, episodes=replace(self.report.demos.episodes, **arrays))
+        self.report.demos = replace(self.report.demos, episodes=replace(self.episodes, **arrays))
 
     def _shapes(self) -> None:
         demos, spaces = self.report.demos, self.env.spaces
         try:
-            match = self._match()
-            self._change(obs=packed(demos.episodes.obs, match.columns, spaces.parts))
+            self.match = self._match()
+            obs = packed(demos.episodes.obs, self.match.columns, spaces.parts)
         except Mismatch as mismatch:
             several = len(spaces.parts) > 1
             self._problem(
                 "shape",
-                f"{mismatch} Check that {self.spec.id} is the right environment, or list the file's columns in its "
-                f"order with {_option('obs', 'NAMES')}{', or choose its parts with `env.obs_keys`' * several}.",
+                f"{mismatch} Check that {self.name} is the right environment, or list the file's columns in its "
+                f"order with {option('obs', 'NAMES')}{', or choose its parts with `env.obs_keys`' * several}.",
             )
         else:
+            self._change(obs=self.conversion.observations(obs))
             self.report.demos = replace(self.report.demos, parts=spaces.parts)
-            if match.unused:
-                self._notice(f"These parts of the file are not observed, and were left out: {', '.join(match.unused)}.")
-        if demos.action_dim != (width := 1 if spaces.discrete else spaces.action_dim):
+            if unused := ", ".join(self.match.unused):
+                self._notice(f"These parts of the file are not observed, and were left out: {unused}.")
+            self.report.checked.append("names and shapes" if self.match.by_name else "shapes")
+        if demos.action_dim != (width := len(self.conversion.low)):
             self._problem(
                 "shape",
-                f"Actions have {demos.action_dim} columns, but {self.spec.id} has {width}. Check that this is the "
-                f"right environment, or choose the file's columns with {_option('action', 'NAMES')}.",
+                f"Actions have {demos.action_dim} columns, but {self.name} has {width}. Check that this is the "
+                f"right environment, or choose the file's columns with {option('action', 'NAMES')}.",
             )
         if not demos.num_transitions:
             self._problem(
                 "shape",
                 "No step has a next observation. Say where it is with "
-                f"{_option('next_obs', 'NAMES')}, or how rows form episodes with {_option('episode', 'NAME')}.",
+                f"{option('next_obs', 'NAMES')}, or how rows form episodes with {option('episode', 'NAME')}.",
             )
 
     def _match(self) -> Match:
         """Without names, a file may hold either the parts that `obs_keys` chooses or the whole observation."""
-        demos, wanted = self.report.demos, self.env.spaces.parts
-        match = partial(match_parts, demos.parts, demos.obs_dim, ordered=self.options.obs is not None)
+        demos, spec, wanted = self.report.demos, self.env.env_spec, self.env.spaces.parts
+        match = partial(match_parts, demos.parts, demos.obs_dim, ordered=demos.ordered or self.options.obs is not None)
         try:
             return match(wanted)
         except Mismatch:
-            if self.spec.obs_keys:
-                with suppress(InputError, Mismatch), closing(make_env(replace(self.spec, obs_keys=None))) as whole:
+            if spec.obs_keys:
+                with suppress(InputError, Mismatch), closing(make_env(replace(spec, obs_keys=None))) as whole:
                     columns = dict(zip(whole.spaces.parts, match(whole.spaces.parts).columns, strict=True))
                     return Match([columns[part] for part in wanted], by_name=False)
             raise
 
     def _finite(self) -> None:
-        episodes = self.report.demos.episodes
+        episodes = self.episodes
         spoilt = np.zeros(len(episodes), bool)
         for name, values, edges in (
             ("observation", episodes.obs, episodes.obs_edges),
@@ -184,7 +202,7 @@ class _Check:
                 "non_finite",
                 f"{len(rows):,} {name} values are NaN or infinite, the first in episode {where[0]}, step "
                 f"{rows[0] - edges[where[0]]}, column {columns[0]} (counting from 0). Correct the file, or leave "
-                f"those episodes out with {_option('tolerate', 'non_finite')}.",
+                f"those episodes out with {option('tolerate', 'non_finite')}.",
             )
         if spoilt.any() and self.report.ok:
             if spoilt.all():
@@ -193,124 +211,223 @@ class _Check:
             self.report.demos = replace(self.report.demos, episodes=episodes.take(np.flatnonzero(~spoilt)))
             self.terminated = self.terminated[~spoilt]
             self._notice(f"Left out {spoilt.sum():,} of {len(spoilt):,} episodes.")
-        if (state := self.report.demos.episodes.state) is not None and not np.isfinite(state).all():
+        if (state := self.episodes.state) is not None and not np.isfinite(state).all():
             self._change(state=None)
             self._notice("The stored simulator states are not all finite, and were set aside.")
 
     def _actions(self) -> None:
-        action, spaces = self.report.demos.episodes.action, self.env.spaces
-        if spaces.discrete:
-            if (valid := np.isin(action, np.arange(spaces.choices))).all():
-                return self._change(action=action.astype(np.int64))
+        action = self.unclipped = self.conversion.actions(self.episodes.action)
+        self.env.bound(action)
+        low, high = action_bounds(self.env.spaces)
+        if self.env.spaces.discrete:
+            if (valid := (np.abs(action - action.round()) < 1e-4) & (action > -0.5) & (action < high + 0.5)).all():
+                return self._change(action=action.round().astype(np.int64))
+            row, column = np.argwhere(~valid)[0]
             message = (
-                f"{self.spec.id} takes the actions 0 to {spaces.choices - 1}, but the file has {action[~valid][0]:g}. "
-                f"Renumber them, or choose another column with {_option('action', 'NAME')}."
+                f"{self.name} takes the actions 0 to {high[column]:g}, but the file has {action[row, column]:g}. "
+                f"Renumber them with {option('action_range', f'{column}=FIRST..LAST')}, or choose another column with "
+                f"{option('action', 'NAME')}."
             )
             return self.report.problems.append(Problem("action_bounds", message))
-        action = action.astype(np.float32, copy=False).reshape(len(action), -1)
-        if self.options.action_units == "normalized":
-            action = denormalize(action, spaces)
-        clipped = action.clip(*np.array([spaces.low, spaces.high], np.float32))
+        clipped = action.clip(low, high)
         self._change(action=clipped)
-        self.outside = float(np.mean(np.abs(action - clipped) > 1e-6 * np.subtract(spaces.high, spaces.low)))
+        self.outside = float(np.mean(np.abs(action - clipped) > 1e-6 * (high - low)))
         self.outside_text = (
             f"{self.outside:.1%} of action values, which run from {action.min():.4g} to {action.max():.4g}, lie "
-            f"outside the environment's bounds of {min(spaces.low):.4g} to {max(spaces.high):.4g}"
+            f"outside the environment's bounds of {low.min():.4g} to {high.max():.4g}"
         )
 
     def _replay(self) -> None:
-        demos = self.report.demos
-        replay = Replay(self.spec, demos.episodes)
+        if self.obstacle:
+            return
+        replay = Replay(self.env.env_spec, self.episodes)
         with closing(replay.env):
-            if demos.episodes.state is not None and not replay.uses_stored_states:
+            if self.episodes.state is not None and not replay.uses_stored_states:
                 self._change(state=None)
-                self._notice(f"The stored simulator states cannot be used in {self.spec.id}, and were set aside.")
+                self._notice(f"The stored simulator states cannot be used in {self.name}, and were set aside.")
             if replay.obstacle:
-                return self._without_replay(replay.obstacle)
-            diagnosis = Diagnosis(replay, self.spec.action_repeat)
+                self.obstacle = replay.obstacle
+                return
+            diagnosis = self.diagnosis = Diagnosis(replay, self.env.env_spec.action_repeat)
             self.report.replay_error = diagnosis.stated_error
             if not diagnosis.explained:
-                return self._unexplained(diagnosis)
-            self.report.problems += self._misreadings(diagnosis)
-            if not self.report.ok:
                 return
+            if misreadings := list(self._misreadings(diagnosis)):
+                return self._problems(misreadings)
             if self.env.spaces.terminates:
-                self.terminated, self.finals = judge_by_replay(self.terminated, replay, diagnosis)
-            if not diagnosis.rewards_agree():
-                self._notice(
-                    f"The stored rewards are not those of {self.spec.id}: are these demonstrations of another task? "
-                    "Imitation ignores them, but scores are relative to their return."
-                )
+                self.terminated, self.finals = diagnosis.endings(self.terminated)
+            self.rewards_differ = not diagnosis.rewards_agree()
 
-    def _without_replay(self, obstacle: str) -> None:
-        self._notice(f"Replay was not possible: {obstacle}. Column order, action timing and physics are unchecked.")
-        if (repeat := self.report.demos.action_repeat) not in (None, self.spec.action_repeat):
-            self.report.problems.append(self._repeat_problem(repeat))
-        if self.outside > 0.5:
+    def _probe(self) -> None:
+        """Compare with the simulator's own episodes: their starts and ranges always, their motion unless replay did."""
+        replayed = self.diagnosis is not None and self.diagnosis.explained
+        if self.obstacle:
+            self._notice(f"Replay was not possible: {self.obstacle}.")
+            if (repeat := self.report.demos.action_repeat) not in (None, self.env.env_spec.action_repeat):
+                return self.report.problems.append(self._repeat_problem(repeat))
+        spaces = self._probed_spaces()
+        probe, verdict = run_probe(self.env, spaces, self.episodes), None
+        if probe.failure:
+            self._notice(f"{self.name} failed while it was tried with recorded and random actions: {probe.failure}")
+        if probe.episodes is not None:
+            reference = Reference(probe, spaces, motion=not replayed)
+            verdict = Verdict(reference, replace(self.episodes, action=self.unclipped), self.conversion)
+        if self.diagnosis is None:
+            self._without_replay(verdict)
+        elif replayed:
+            error = f"median error {self.diagnosis.error:.1e} of a step"
+            self.report.checked.append(f"column order, action timing and physics, by replay ({error})")
+            if verdict:  # replay copies a goal or a setting from the file, whatever its value
+                self._doubt(verdict.units() or verdict.foreign_values())
+        else:
+            self._unexplained(self.diagnosis, verdict)
+        (self.report.checked if verdict else self.report.unchecked).append("starts and ranges")
+        if self.report.ok:
+            self._doubt(verdict and verdict.undemonstrated_starts())
+            self._rewards(verdict and verdict.reference)
+
+    def _probed_spaces(self) -> Spaces:
+        """Bounds that were taken from the file would hide a wrong sign, so the probe tries both."""
+        if (spaces := self.env.spaces).discrete:
+            return spaces
+        size = np.abs(action_bounds(spaces)).max(0)
+        low, high = np.where(np.isfinite(self.own_bounds), self.own_bounds, [-size, size]).tolist()
+        return replace(spaces, low=tuple(low), high=tuple(high))
+
+    def _without_replay(self, verdict: Verdict | None) -> None:
+        misreadings = list(verdict.misreadings(self._order_problem, self._offset_problem)) if verdict else []
+        if self.outside > 0.5 and not any(problem.kind == "action_range" for problem in misreadings):
             self._bounds_problem()
+        if verdict is None or verdict.actions is None:
+            self._doubt("Column order, action timing and the actions' effects could not be checked.")
+        self._problems(misreadings)
+        if verdict is None:
+            return self.report.unchecked.append("column order, action timing and the actions' effects")
+        if foreign := verdict.foreign_values():
+            self._problem(
+                "range",
+                f"{foreign} Correct their origin or unit, name the `env.kwargs` (--env-kwargs) that recorded them, or "
+                f"go on with {option('tolerate', 'range')}.",
+            )
+        self._doubt(verdict.other_motion())
+        if self.report.ok:
+            self._notice(verdict.other_starts())
+            self._doubt(verdict.unused_action_range())
+        for subject, seen in verdict.coverage():
+            (self.report.checked if seen else self.report.unchecked).append(subject)
+        self.report.unchecked.append("the exact physics")
 
-    def _unexplained(self, diagnosis: Diagnosis) -> None:
+    def _unexplained(self, diagnosis: Diagnosis, verdict: Verdict | None) -> None:
+        """Replay failed under every reading that it tries. The probe may know another, which replay must confirm."""
+        self.report.unchecked.append("column order and action timing, since replay failed")
+        if verdict and (misreadings := list(verdict.misreadings(self._order_problem, self._offset_problem))):
+            replay = Replay(self.env.env_spec, verdict.repaired())
+            with closing(replay.env):
+                if not replay.obstacle and Diagnosis(replay, self.env.env_spec.action_repeat).explained:
+                    return self._problems(misreadings)
         if self.outside > 0.01:
             self._bounds_problem()
         self._problem(
             "dynamics",
-            f"Stepping {self.spec.id} from the recorded states misses the next observation by "
-            f"{diagnosis.stated_error:.0%} of a step (median of {diagnosis.rows}). No column order, action offset or "
-            "action repeat explains it, so the data has other physics, noise or missing rows. Name the environment "
-            f"and `env.kwargs` (--env-kwargs) that recorded it, or go on with {_option('tolerate', 'dynamics')}.",
+            f"Stepping {self.name} from the recorded states misses the next observation by "
+            f"{diagnosis.stated_error:.0%} of a step (median of {diagnosis.rows}). No column order, unit, action "
+            "offset or action repeat explains it, so the data has other physics, noise or missing rows. Name the "
+            "environment and `env.kwargs` (--env-kwargs) that recorded it, or go on with "
+            f"{option('tolerate', 'dynamics')}.",
         )
 
+    def _rewards(self, reference: Reference | None) -> None:
+        if (reward := self.episodes.reward) is None or self.report.demos.mean_return is None:
+            return
+        if self.diagnosis is None and reference is not None:
+            self.rewards_differ = reference.rewards_differ(self.episodes)
+        if not np.ptp(reward) and (self.rewards_differ or (reference and not reference.starts_with_reward(reward[0]))):
+            self._change(reward=None)
+            self._doubt(
+                f"Every stored reward is {reward[0]:g}, unlike those of {self.name}. They were set aside, so there is "
+                "no expert's return to score against."
+            )
+        elif self.rewards_differ:
+            self._doubt(
+                f"The stored rewards are not those of {self.name}: are these demonstrations of another task? "
+                "Imitation ignores them, but scores are relative to their return."
+            )
+
     def _misreadings(self, diagnosis: Diagnosis) -> Iterator[Problem]:
-        reading, options, widths = diagnosis.reading, self.options, self.env.obs_widths
+        reading = diagnosis.reading
         if reading.order:
-            found = "The observation's columns are in another order than the environment's"
-            if reading.order == alphabetical_order(widths):
-                found = f"The observation's parts are in alphabetical order, but {self.spec.id} has {', '.join(widths)}"
-            order = np.take(options.column_order, reading.order) if options.column_order else reading.order
-            yield Problem("column_order", f"{found}. Set {_option('column_order', order_text(list(order)))}.")
+            yield self._order_problem(np.array(reading.order))
         if reading.offset:
-            found = "late, beside the observation that it led to" if reading.offset > 0 else "early"
-            repair = _option("action_offset", options.action_offset + reading.offset)
-            yield Problem("action_offset", f"Each action is stored one row {found}. Set {repair}.")
-        if reading.repeat != self.spec.action_repeat:
+            yield self._offset_problem(reading.offset)
+        if reading.repeat != self.env.env_spec.action_repeat:
             yield self._repeat_problem(reading.repeat)
         if reading.normalized:
-            repair = _option("action_units", "normalized")
+            repair = option("action_units", "normalized")
             yield Problem("action_bounds", f"Actions are scaled to [-1, 1], unlike the environment's. Set {repair}.")
+
+    def _order_problem(self, order: np.ndarray) -> Problem:
+        """The environment's column j is in column order[j] of the episodes as they have been fitted so far."""
+        spaces, widths, moved = self.env.spaces, self.env.obs_widths, np.flatnonzero(order != np.arange(len(order)))
+        found = f"The file has {named(spaces, moved)} in another order than {self.name}"
+        if len(moved) == 2:
+            found = f"The file has {named(spaces, moved[:1])} and {named(spaces, moved[1:])} swapped"
+        if tuple(order) == alphabetical_order(widths):
+            found = f"The observation's parts are in alphabetical order, but {self.name} has {', '.join(widths)}"
+        # A discrete part has fewer columns in the file than here, and keeps them.
+        source = [
+            np.r_[held, [-1] * (part.width - len(held))]
+            for held, part in zip(self.match.columns, spaces.parts, strict=True)
+        ]
+        columns = [int(column) for column in np.concatenate(source)[order] if column >= 0]
+        if self.options.column_order:
+            columns = np.take(self.options.column_order, columns).tolist()
+        return Problem("column_order", f"{found}. Set {option('column_order', order_text(columns))}.")
+
+    def _offset_problem(self, offset: int) -> Problem:
+        found = "late, beside the observation that it led to" if offset > 0 else "early"
+        repair = option("action_offset", self.options.action_offset + offset)
+        return Problem("action_offset", f"Each action is stored one row {found}. Set {repair}.")
 
     def _repeat_problem(self, repeat: int | None) -> Problem:
         return Problem(
             "action_repeat",
-            f"The data was recorded at action repeat {repeat}, but the environment runs at {self.spec.action_repeat}. "
-            f"Set `action_repeat: {repeat}` under `env` (--action-repeat={repeat}).",
+            f"The data was recorded at action repeat {repeat}, but the environment runs at "
+            f"{self.env.env_spec.action_repeat}. Set `action_repeat: {repeat}` under `env` (--action-repeat={repeat}).",
         )
 
     def _bounds_problem(self) -> None:
         self._problem(
             "action_bounds",
             f"{self.outside_text}. Store actions in the environment's units; if these are in [-1, 1], set "
-            f"{_option('action_units', 'normalized')}. To clip them, set {_option('tolerate', 'action_bounds')}.",
+            f"{option('action_units', 'normalized')}. To clip them, set {option('tolerate', 'action_bounds')}.",
         )
 
     def _endings(self) -> None:
-        episodes = self.report.demos.episodes
-        if overruled := np.sum((episodes.ending == TERMINATED) & ~self.terminated):
+        if overruled := np.sum((self.episodes.ending == TERMINATED) & ~self.terminated):
             self._notice(f"{overruled:,} episodes are flagged as terminated but were only cut off.")
         if self.finals:
             self._notice(f"{len(self.finals):,} terminations lack a final observation; the simulator supplied it.")
         self.report.demos = with_endings(self.report.demos, self.terminated, self.finals)
-        if lost := np.sum(self.terminated & ~self.report.demos.episodes.has_final):
+        if lost := np.sum(self.terminated & ~self.episodes.has_final):
             self._notice(f"{lost:,} terminations lack a final observation, so the learner will not see them.")
 
     def _remarks(self) -> None:
-        episodes = self.report.demos.episodes
+        episodes, limit = self.episodes, self.env.limit
         if self.outside:
             self._notice(f"{self.outside_text}, and were clipped.")
         for name, values in ("observation", episodes.obs), ("action", episodes.action):
             if len(constant := np.flatnonzero(np.ptp(values, axis=0) == 0)):
                 self._notice(f"These {name} columns are constant: {order_text(list(constant))} (counting from 0).")
-        if episodes.steps.max() > self.env.limit:
+        lengths = np.add.reduceat(episodes.steps, np.flatnonzero(episodes.is_start))
+        setting = "`max_episode_steps` under `env` (--max-episode-steps)"
+        if lengths.max() > limit:
             self._notice(
-                f"Episodes last up to {episodes.steps.max():,} steps, but {self.spec.id} stops at {self.env.limit:,}, "
-                "so returns are not comparable. Set `max_episode_steps` under `env` (--max-episode-steps) to match."
+                f"Episodes last up to {lengths.max():,} steps, but {self.name} stops at {limit:,}, so returns are not "
+                f"comparable. Set {setting} to match."
+            )
+        elif np.median(lengths) < limit / 2 and self.terminated.sum() < len(lengths) / 2:
+            self._notice(
+                f"The recordings typically last {np.median(lengths):,.0f} steps, much shorter than the time limit of "
+                f"{limit:,}. They do not show what to do afterwards, and returns are not comparable. If the task takes "
+                f"no longer, lower {setting}."
             )

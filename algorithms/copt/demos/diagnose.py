@@ -11,7 +11,7 @@ from copt.spaces import Spaces
 
 CANDIDATE_ROWS = 20_000
 ROWS, SEARCH_ROWS, OFFSET_ROWS, REWARD_ROWS = 48, 9, 15, 20
-MAX_REPEAT = 8
+MAX_REPEAT, MAX_REPLAYED_ENDINGS = 8, 2000
 CLEARLY_BETTER = 5
 """One reading replaces another if its error is this many times smaller."""
 
@@ -81,6 +81,29 @@ class Diagnosis:
         """Whether `landed` is, near enough, what was recorded after observation `row`."""
         obs, next_obs = self._episodes.obs[row : row + 2]
         return bool(relative_error(landed, obs, next_obs, self._scale, self._slack) <= TOLERANCE)
+
+    def endings(self, terminated: np.ndarray) -> tuple[np.ndarray, dict[int, tuple[np.ndarray, np.ndarray]]]:
+        """Overrule `terminated` wherever the simulator can take the episode's last step.
+
+        Also returns the observation and state that it reached, for terminations whose final observation is missing.
+        """
+        episodes, repeat, step_from = self._episodes, self.reading.repeat, self._replay.step
+        last_rows, last_steps = episodes.obs_edges[:-1] + episodes.steps - 1, episodes.step_edges[1:] - 1
+        verdicts, finals = terminated.copy(), {}
+        for i, (row, step) in enumerate(zip(last_rows[:MAX_REPLAYED_ENDINGS], last_steps, strict=False)):
+            outcome = step_from(row, episodes.action[step], repeat)
+            if episodes.has_final[i] and not self.replays(outcome.obs[-1], row):
+                continue
+            verdicts[i] = outcome.terminated[-1]
+            if (
+                verdicts[i]
+                and episodes.steps[i] > 1
+                and step_from(row - 1, episodes.action[step - 1], repeat).terminated[-1]
+            ):
+                return terminated, {}  # the recording went on past a termination, so its ends follow another rule
+            if verdicts[i] and not episodes.has_final[i]:
+                finals[i] = outcome.obs[-1], outcome.state
+        return verdicts, finals
 
     def _choose_candidates(self) -> None:
         episodes = self._episodes

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+
+import numpy as np
 
 from copt.demos.dataset import Demos
 from copt.envs import EnvSpec
-from copt.redaction import masked
 
 
 def mark_checked(demos: Demos, spec: EnvSpec) -> Demos:
@@ -16,11 +16,14 @@ def mark_checked(demos: Demos, spec: EnvSpec) -> Demos:
 
 def is_checked(demos: Demos, spec: EnvSpec) -> bool:
     """Whether these very episodes were marked for this environment."""
-    return demos.checked is not None and demos.checked == _mark(demos, spec)
+    if demos.checked is None or demos.checked != _mark(demos, spec):
+        return False
+    low, high = map(np.float32, spec.action_bounds or (-np.inf, np.inf))
+    return bool(np.all((demos.episodes.action >= low) & (demos.episodes.action <= high)))
 
 
 def _mark(demos: Demos, spec: EnvSpec) -> str:
     # Listing every key in the environment's own order is the same as listing none.
     own_keys = tuple(dict.fromkeys(part.path[0] for part in demos.parts if part.path))
-    described = masked(asdict(spec)) | {"obs_keys": spec.obs_keys or own_keys}
+    described = spec.public() | {"obs_keys": spec.obs_keys or own_keys, "success": None, "action_bounds": None}
     return hashlib.sha256(json.dumps([described, demos.digest()], sort_keys=True, default=repr).encode()).hexdigest()

@@ -44,18 +44,33 @@ def match_parts(stored: Sequence[Part], width: int, wanted: Sequence[Part], *, o
     found = [np.concatenate([np.arange(0), *(places[i] for i in group)]) for group in members]
     spare = sorted(set(range(len(stored))).difference(*members))
     absent = [j for j, group in enumerate(members) if not group]
+    guessed = False
+
+    def spread(i: int, over: list[int]) -> None:
+        with suppress(Mismatch):
+            for j, columns in zip(over, _in_order(stored[i].width, [wanted[j] for j in over]), strict=True):
+                found[j] = places[i][columns]
+                absent.remove(j)
+            spare.remove(i)
+
+    for i in list(spare):  # one array may hold all the parts beneath its path, as a Tuple of equal arrays does
+        depth = len(stored[i].path)
+        if depth and (
+            beneath := [
+                j for j in absent if _words(replace(wanted[j], path=wanted[j].path[:depth])) == _words(stored[i])
+            ]
+        ):
+            spread(i, beneath)
     # A part called just `state`, as LeRobot's is, holds whatever has no name of its own.
     if absent and len(rest := [i for i in spare if set(_words(stored[i])) <= ROLE_WORDS]) == 1:
-        with suppress(Mismatch):
-            for j, columns in zip(absent, _in_order(stored[rest[0]].width, [wanted[j] for j in absent]), strict=True):
-                found[j] = places[rest[0]][columns]
-            spare.remove(rest[0])
+        guessed = len(absent) > 1
+        spread(rest[0], list(absent))
     lacking = [part for columns, part in zip(found, wanted, strict=True) if len(columns) not in _widths(part)]
     if not lacking:
         for part, group in zip(wanted, members, strict=True):
             if group:
                 _require_shape(stored[group[0]], part)
-        return Match(found, len(absent) < 2, tuple(stored[i].name for i in spare))
+        return Match(found, not guessed, tuple(stored[i].name for i in spare))
 
     numbers = any(all("".join(_words(part)).isdecimal() for part in side) for side in (stored, wanted))
     entries = len(stored) > len(wanted) and all(part.shape == () for part in stored)

@@ -12,9 +12,12 @@ from copt.rollout.play import Act, play
 BATCH = 10
 
 
-def record_demos(act: Act, spec: EnvSpec, episodes: int, seed: int = 0) -> Demos:
-    """Episodes with their rewards, their true endings and, where it can be set again, the simulator's state."""
-    played = play(act, spec, episodes, seed, states=True, batch=BATCH)
+def record_demos(act: Act, spec: EnvSpec, episodes: int, seed: int = 0, *, raw: bool = False) -> Demos:
+    """Episodes with their rewards, their true endings and, where it can be set again, the simulator's state.
+
+    `act` gets a batch of packed observations, or with `raw` one observation as the environment returned it.
+    """
+    played = play(act, spec, episodes, seed, states=True, batch=BATCH, raw=raw)
     recorded = [Episode(each.obs, each.action, each.reward, each.state, each.terminated) for each in played]
     with closing(make_env(spec)) as env:
         spaces = env.spaces

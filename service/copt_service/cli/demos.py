@@ -34,12 +34,13 @@ def register(commands: Any) -> None:
 def _inspect(args: argparse.Namespace) -> int:
     from copt.demos.readers import read_demos
 
-    demos = read_demos(args.paths, options_from_flags(args))
+    options = options_from_flags(args)
+    demos = read_demos(args.paths, options)
     if args.env:
         from copt.demos.check import settle_endings
 
         with redirect_stdout(sys.stderr):  # a user's environment may print
-            demos = settle_endings(demos, spec_from_flags(args))
+            demos = settle_endings(demos, spec_from_flags(args), options)
     _show(demos, demos.notes, args.json)
     return 0
 
@@ -50,8 +51,9 @@ def _import(args: argparse.Namespace) -> int:
     options = options_from_flags(args)
     if args.out.exists():
         raise InputError(f"{args.out} already exists and is never overwritten. Choose another --out.")
-    if (options.action_units or options.tolerate) and not args.env:
-        raise InputError("--action-units and --tolerate need --env.")
+    repairs = ("action_units", "action_order", "action_range", "obs_scale", "tolerate")
+    if (given := [name for name in repairs if getattr(options, name)]) and not args.env:
+        raise InputError(f"--{given[0].replace('_', '-')} needs --env.")
     demos, spaces = read_demos(args.paths, options), None
     notes = list(demos.notes)
     if args.env:
@@ -77,29 +79,38 @@ def _import(args: argparse.Namespace) -> int:
 
 
 def _show(demos: Any, notes: Iterable[str], as_json: bool, **more: str) -> None:
+    import numpy as np
+
+    from copt.demos.cutting import terminations
     from copt.demos.dataset import UNKNOWN
+    from copt.spaces import Part
 
     episodes, notes = demos.episodes, list(dict.fromkeys(notes))
     if unsettled := int((episodes.ending == UNKNOWN).sum()):
         notes.append(f"{unsettled} end flag(s) could be time limits, and were judged by length. --env settles them.")
+    lengths = np.add.reduceat(episodes.steps, np.flatnonzero(episodes.is_start))
     facts = {
         "format": demos.format,
-        "episodes": len(episodes),
+        "episodes": len(lengths),
         "steps": len(episodes.action),
         "transitions": demos.num_transitions,
-        "shortest": int(episodes.steps.min()),
-        "longest": int(episodes.steps.max()),
+        "shortest": int(lengths.min()),
+        "longest": int(lengths.max()),
         "obs_dim": demos.obs_dim,
         "action_dim": demos.action_dim,
         "discrete": demos.discrete,
-        "terminations": int(demos.likely_terminated().sum()),
+        "terminations": int(terminations(episodes).sum()),
         "mean_return": demos.mean_return,
         "has_states": episodes.state is not None,
         "action_repeat": demos.action_repeat,
         **more,
     }
+    parts = [
+        {"name": part.name or "obs", "shape": list(part.shape), "dtype": part.dtype, "loaded": part not in demos.images}
+        for part in (*(demos.parts or [Part(shape=(demos.obs_dim,))]), *demos.images)
+    ]
     if as_json:
-        print(json.dumps({**facts, "notes": notes}))
+        print(json.dumps({**facts, "parts": parts, "doubts": demos.doubts, "notes": notes}))
         return
     words = {None: "unknown", True: "yes", False: "no"}
     for name, value in facts.items():
@@ -107,5 +118,9 @@ def _show(demos: Any, notes: Iterable[str], as_json: bool, **more: str) -> None:
             words[value] if isinstance(value, bool | None) else f"{value:.6g}" if isinstance(value, float) else value
         )
         print(f"{name:<14} {shown}")
-    for note in notes:
-        print(f"note: {note}", file=sys.stderr)
+    width = max(len(part["name"]) for part in parts)
+    for part in parts:
+        left_out = "" if part["loaded"] else "  (not loaded)"
+        print(f"{'part':<14} {part['name']:<{width}}  {tuple(part['shape'])}  {part['dtype']}{left_out}")
+    for note in dict.fromkeys([*notes, *demos.doubts]):
+        print(f"{'doubt' if note in demos.doubts else 'note'}: {note}", file=sys.stderr)
