@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 import json
+import shlex
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from copt.envs import EnvSpec, make_env
+from copt.envs import EnvSpec, make_env, reports_success
 from copt.errors import InputError
+from copt.redaction import masked_paths
 
 if TYPE_CHECKING:
     from copt.core.policy import Policy
@@ -26,14 +28,21 @@ def add_env_flags(parser: argparse.ArgumentParser, *, required: bool = False) ->
     group.add_argument("--env-kwargs", type=_mapping, metavar="JSON", help="its arguments, as in '{\"g\": 9.81}'")
     group.add_argument("--obs-keys", metavar="NAMES", help="the parts of a Dict observation to use, in order")
     group.add_argument("--max-episode-steps", type=int, metavar="N", help="the time limit")
+    group.add_argument("--success-key", metavar="KEY", help="the info key that reports success")
+    group.add_argument("--action-bounds", type=_bounds, metavar="JSON", help="[low, high], as in '[-1, 1]'")
 
 
 def spec_from_flags(args: argparse.Namespace, base: EnvSpec | None = None) -> EnvSpec:
     """`base`, by default plain --env, with whatever else the flags say."""
+    kwargs = args.env_kwargs
+    if base and kwargs and all(masked_paths({key: base.kwargs.get(key)}) for key in kwargs):
+        kwargs = base.kwargs | kwargs  # only the secrets that were not stored, so the other arguments stay
     given = {
-        "kwargs": args.env_kwargs,
+        "kwargs": kwargs,
         "obs_keys": args.obs_keys and [key.strip() for key in args.obs_keys.split(",")],
         "max_episode_steps": args.max_episode_steps,
+        "success": args.success_key,
+        "action_bounds": args.action_bounds,
         "action_repeat": vars(args).get("action_repeat", vars(args).get("read_action_repeat")),
     }
     return replace(base or EnvSpec(args.env), **{name: value for name, value in given.items() if value is not None})
@@ -56,8 +65,15 @@ def policy_from_flags(args: argparse.Namespace) -> tuple[Policy, EnvSpec]:
     torch.set_num_threads(1)  # batches are small, and results then do not depend on the machine's cores
     policy = Policy.load(args.policy)
     spec = spec_from_flags(args, _base_spec(policy.info, args.env))
+    if hidden := {key: value for key, value in spec.kwargs.items() if masked_paths({key: value})}:
+        raise InputError(
+            f"This policy's environment takes the secret {', '.join(masked_paths(hidden))}, which is not stored with "
+            f"it. Add --env-kwargs {shlex.quote(json.dumps(hidden))} with the real value in place of ***."
+        )
     with closing(make_env(spec)) as env:
         env.require(policy.spaces, "policy")
+    if spec.success:
+        reports_success(spec)  # refuses a key that the environment never gives
     return policy, spec
 
 
@@ -77,7 +93,8 @@ def _base_spec(info: dict[str, Any], name: str | None) -> EnvSpec:
         return own
     with closing(make_env(name)) as env:
         keys = own.obs_keys if set(own.obs_keys or ()) <= set(env.obs_widths) else None
-    return EnvSpec(name, action_repeat=own.action_repeat, obs_keys=keys)
+        bounds = None if env.spaces.discrete else own.action_bounds
+    return EnvSpec(name, action_repeat=own.action_repeat, obs_keys=keys, action_bounds=bounds)
 
 
 def _mapping(text: str) -> dict[str, Any]:
@@ -87,6 +104,13 @@ def _mapping(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         pass
     raise argparse.ArgumentTypeError(f"expected a JSON object such as '{{\"g\": 9.81}}', not {text!r:.80}")
+
+
+def _bounds(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(f"expected JSON such as '[-1, 1]', not {text!r:.80}") from None
 
 
 def _within(least: int, most: int) -> Callable[[str], int]:

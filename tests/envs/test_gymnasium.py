@@ -108,6 +108,7 @@ def test_unsupported_spaces_are_refused(kwargs):
     ("spec", "message"),
     [
         (EnvSpec("Pendulm-v1"), "Did you mean 'Pendulum-v1'"),
+        (EnvSpec("FetchReach-v4"), "as in MODULE:FetchReach-v4"),
         (EnvSpec("walker-run"), "Did you mean 'dm_control/walker-run'"),
         (EnvSpec("dm_control/walker-rn"), "Did you mean 'walker-run'"),
         (EnvSpec("Pendulum-v1", {"gravity": 1}), "unexpected keyword argument 'gravity'"),

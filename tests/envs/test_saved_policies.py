@@ -4,8 +4,10 @@ import json
 from dataclasses import asdict
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
+from odd_tasks import point
 
 from copt.core.policy import Policy
 from copt.demos.check import check_demos
@@ -14,10 +16,11 @@ from copt.envs import EnvSpec, make_env
 from copt.errors import InputError
 from copt.methods import build_method
 from copt.methods.learned_reward import LearnedReward
-from copt.rollout.play import episode_seed
+from copt.rollout.play import episode_seed, play
 from copt.rollout.reward_wrapper import LearnedRewardWrapper
 from copt.spaces import Spaces
 from copt_service.cli import main
+from copt_service.reports.video import write_video
 
 SWING = EnvSpec("Pendulum-v1", {"g": 4.0}, action_repeat=2)
 LOPSIDED = Spaces(obs_dim=5, low=(0.0, -0.3), high=(10.0, 0.1))
@@ -98,3 +101,32 @@ def test_the_wrapper_pays_the_saved_reward(name, tmp_path):
         obs = next_obs
     with pytest.raises(InputError, match="The reward takes"):
         LearnedRewardWrapper(gymnasium.make("Acrobot-v1"), reward)
+
+
+def test_evaluate_leads_with_the_success_rate(saved, capsys):
+    arguments = [saved(point(goal=0.6)), "--env", "odd_tasks:Point"]
+    played = play(Policy.load(arguments[0]), point(), 10, 0)
+    rate = np.mean([(abs(episode.obs[1:]).max(1) < 0.6).any() for episode in played])
+    result = evaluated(capsys, *arguments)
+    assert 0 < result["success_rate"] == rate < 1
+    assert result["best_reward"] == pytest.approx(np.mean([2 - abs(e.obs[1:]).sum(1).min() for e in played]))
+    assert main(["evaluate", *arguments]) == 0
+    assert capsys.readouterr().out.startswith(f"odd_tasks:Point: success rate {rate:.2f}")
+
+
+def test_evaluate_asks_for_a_secret_and_keeps_the_other_arguments(saved, capsys):
+    arguments = [saved(point(goal=9, token="hunter2-hunter2")), "--env", "odd_tasks:Point"]
+    assert main(["evaluate", *arguments]) == 2
+    assert """--env-kwargs '{"token": "***"}'""" in capsys.readouterr().err
+    assert evaluated(capsys, *arguments, "--env-kwargs", '{"token": "hunter2-hunter2"}')["success_rate"] == 1
+
+
+@pytest.mark.parametrize(("mode", "cause"), [("nan_reward", "not finite"), ("quit", "licence server lost")])
+def test_evaluate_fails_with_the_simulator_s_fault(saved, capsys, mode, cause):
+    assert main(["evaluate", saved(point(mode=mode)), "--env", "odd_tasks:Point"]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_an_episode_that_cannot_be_repeated_is_not_filmed(tmp_path):
+    far_apart = EnvSpec("odd_tasks:Point", {"mode": "unseeded"}, max_episode_steps=2)
+    assert "does not repeat" in write_video(lambda obs: 0 * obs, far_apart, tmp_path / "film.gif")

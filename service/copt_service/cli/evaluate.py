@@ -4,16 +4,18 @@ import argparse
 import json
 import sys
 from contextlib import redirect_stdout
+from math import isfinite
 from pathlib import Path
-from statistics import fmean, pstdev
+from statistics import pstdev
 
+from copt.envs.failures import Failure
+from copt.errors import InputError
 from copt_service.env_flags import add_policy_flags, policy_from_flags
-
-BATCH = 20
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("evaluate", help="score a saved policy on the environment's true reward")
+    """Add the command to the parser."""
+    parser = commands.add_parser("evaluate", help="measure a saved policy's success rate and true return")
     add_policy_flags(parser)
     parser.add_argument("--video", type=Path, metavar="FILE", help="film the first episode, as .gif or .mp4")
     parser.add_argument("--json", action="store_true")
@@ -21,6 +23,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> int:
+    from copt.rollout.evaluation import summarise
     from copt.rollout.play import play
 
     if args.video:
@@ -29,15 +32,42 @@ def _evaluate(args: argparse.Namespace) -> int:
         check_video_path(args.video)
     with redirect_stdout(sys.stderr):  # a user's environment may print
         policy, spec = policy_from_flags(args)
-        played = play(policy.act, spec, args.episodes, args.seed, batch=BATCH)
+        try:
+            played = play(policy, spec, args.episodes, args.seed)
+        except InputError:
+            raise
+        except Exception as error:
+            failure = Failure.of(error)
+            print(f"{failure.traceback}copt: The evaluation failed. {failure.cause}")
+            return 1
         if args.video and (problem := write_video(policy.act, spec, args.video, seed=args.seed)):
             print(problem)
-    returns = [float(episode.reward.sum()) for episode in played]
+    summary, returns = summarise(played), [float(episode.reward.sum()) for episode in played]
+    if summary.mean_return is None:
+        print(f"copt: {spec.id} returned a reward that is not finite, so there is no return.", file=sys.stderr)
+    if summary.identical:
+        print("copt: Every episode was the same, so the result rests on a single start.", file=sys.stderr)
+    best_reward = summary.metrics["eval/best_reward"]
     if args.json:
-        print(json.dumps({"env": spec.id, "mean_return": fmean(returns), "returns": returns}))
+        document = {
+            "env": spec.id,
+            "success_rate": summary.success_rate,
+            "mean_return": summary.mean_return,
+            "best_reward": best_reward if isfinite(best_reward) else None,
+            "returns": [value if isfinite(value) else None for value in returns],
+            "successes": None if summary.success_rate is None else [bool(episode.success) for episode in played],
+        }
+        print(json.dumps(document))
     else:
-        print(
-            f"{spec.id}: mean return {fmean(returns):.1f} over {len(returns):,} episodes "
-            f"(standard deviation {pstdev(returns):.1f}, from {min(returns):.1f} to {max(returns):.1f})"
-        )
-    return 0
+        lines = []
+        if summary.success_rate is not None:
+            successes = round(summary.success_rate * len(played))
+            lines.append(f"success rate {summary.success_rate:.2f} ({successes:,} of {len(played):,} episodes)")
+        if summary.mean_return is not None:
+            lines.append(
+                f"mean return {summary.mean_return:.1f} over {len(played):,} episodes "
+                f"(standard deviation {pstdev(returns):.1f}, from {min(returns):.1f} to {max(returns):.1f})"
+            )
+            lines.append(f"an episode's best reward is {best_reward:.3g} on average")
+        print(f"{spec.id}: " + "\n  ".join(lines or ["no result"]))
+    return int(summary.mean_return is None and summary.success_rate is None)

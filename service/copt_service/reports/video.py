@@ -7,16 +7,20 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from copt.envs import EnvSpec
+from copt.envs.failures import describe
 from copt.errors import InputError
-from copt.rollout.play import Act, episode_seed, play
+from copt.rollout.play import Act, Played, episode_seed, play
 
 TIME_LIMIT_S = 300
+STRAY_SHARE = 0.1
+"""How far a repeated episode may stray from the played one, as a share of the range that observations cover."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class VideoError(Exception):
 
 
 def check_video_path(path: Path) -> None:
+    """Refuse a format that cannot be written."""
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise InputError(f"Cannot write a video to {path}. Name a .gif or .mp4 file.")
 
@@ -85,6 +90,7 @@ class Camera:
         """Write one episode to `path`, beside the demonstration with the simulator states `demo`, if given."""
         try:
             (episode,) = play(act, spec, 1, seed)
+            _require_repeatable(episode, spec, seed)
             job = {
                 "spec": asdict(spec),
                 "clip": asdict(self.clip),
@@ -95,6 +101,8 @@ class Camera:
                 "demo": None if demo is None else demo.tolist(),
             }
             request = json.dumps(job)
+        except VideoError:
+            raise
         except Exception as error:
             raise VideoError(one_line(error)) from error
         assert self.process.stdin and self.process.stdout
@@ -113,5 +121,15 @@ class Camera:
             raise VideoError(problem)
 
 
+def _require_repeatable(episode: Played, spec: EnvSpec, seed: int) -> None:
+    """The drawing process repeats the actions in its own simulator, where they must lead to much the same episode."""
+    actions = chain(episode.action, repeat(episode.action[-1]))
+    (again,) = play(lambda obs: next(actions)[None], spec, 1, seed)
+    steps = min(len(episode.obs), len(again.obs))
+    if abs(again.obs[:steps] - episode.obs[:steps]).mean() > STRAY_SHARE * np.ptp(episode.obs, axis=0).mean():
+        raise VideoError("the environment does not repeat an episode from its seed, so the film would show another.")
+
+
 def one_line(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+    """The error without line breaks or secrets."""
+    return " ".join(describe(error).split())
