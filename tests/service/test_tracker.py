@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from copt.errors import InputError
+from copt.redaction import redact
 from copt_service.tracking import Tracker, open_client
 from copt_service.tracking.journal import Journal
-from copt_service.tracking.redaction import redact
 
 
 def history(client, run_id, name="eval/return"):
@@ -36,7 +36,7 @@ def test_runs_arrive_with_their_text_intact_and_without_secrets(mlflow_store, tm
     settings = {"kwargs": {"api_key": "k", "url": "http://me:pw@host/", "a(b)": 1}}
     tracker.start(name, "child", settings, {"demos_hash": "abc"}, parent="experiment")
     tracker.metrics(name, 0, {"eval/return": 1.5, "eval/score": None, "loss/critic": math.nan})
-    tracker.metrics(name, 5, {"not a legal name!": 1})
+    tracker.metrics(name, 5, {"not a legal name!": 1, "../up": 2, "eval/return": 2})
     tracker.artifact(name, tmp_path / "missing.txt")
     tracker.model(name, tmp_path / "missing")
     tracker.metrics(name, 10, {"eval/return": 2.5})
@@ -53,7 +53,8 @@ def test_runs_arrive_with_their_text_intact_and_without_secrets(mlflow_store, tm
     assert child.data.params == {"kwargs.api_key": "***", "kwargs.url": "http://host/", "kwargs.a_b_": "1"}
     assert child.data.tags["copt.error"] == "no luck with ***"
     assert child.data.tags["version.python"] == sys.version.split()[0]
-    assert history(mlflow_store, child.info.run_id) == [(0, 1.5), (10, 2.5)]
+    assert history(mlflow_store, child.info.run_id) == [(0, 1.5), (5, 2), (10, 2.5)]
+    assert (child.data.metrics["not a legal name_"], child.data.metrics["___up"]) == (1, 2)
     assert Path(mlflow_store.download_artifacts(parent.info.run_id, "report/page.html")).read_text() == "page"
     assert Path(mlflow_store.download_artifacts(child.info.run_id, "videos/last.gif")).read_text() == "film"
     assert "a-very-secret-token" not in (tmp_path / "tracking" / "events.jsonl").read_text()
@@ -79,6 +80,9 @@ def test_after_a_kill_the_same_run_goes_on_with_no_step_repeated_or_missing(mlfl
     assert killed.returncode == -9, killed.stderr
     while psutil.pid_exists(sender := int(killed.stdout)) and psutil.Process(sender).status() != "zombie":
         time.sleep(0.05)
+    (run,) = runs_of(mlflow_store, "killed").values()
+    assert (run.info.status, run.data.metrics) == ("FAILED", {"eval/return": 2})
+    assert "killed" in run.data.tags["copt.error"]
     journal = Journal(tmp_path)
     with journal.events.open("a") as file:
         file.write('\0\0\n{"kind": "metr')
@@ -100,6 +104,24 @@ def test_after_a_kill_the_same_run_goes_on_with_no_step_repeated_or_missing(mlfl
         "20",
         "30",
     )
+
+
+def test_a_fork_sends_its_history_to_new_runs_and_a_discarded_run_is_deleted(mlflow_store, tmp_path):
+    tracker = Tracker(tmp_path, "forks", mlflow_store.tracking_uri)
+    for key in ("kept", "wrong"):
+        tracker.start(key, key)
+        tracker.metrics(key, 0, {"eval/return": 1})
+    tracker.discard("wrong")
+    tracker.discard("wrong")
+    assert tracker.close()
+    assert runs_of(mlflow_store, "forks").keys() == {"kept"}
+
+    fork = Tracker(tmp_path, "forks", fork=True)
+    fork.metrics("kept", 1, {"eval/return": 2})
+    assert fork.close()
+    assert history(mlflow_store, tracker.run_id("kept")) == [(0, 1)]
+    assert history(mlflow_store, fork.run_id("kept")) == [(0, 1), (1, 2)]
+    assert mlflow_store.get_run(fork.run_id("wrong")).info.lifecycle_stage == "deleted"
 
 
 def test_two_trackers_may_create_one_store_at_once(tmp_path, monkeypatch):

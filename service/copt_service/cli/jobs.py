@@ -67,7 +67,7 @@ def open_jobs(args: argparse.Namespace) -> "Jobs":
 
 def announce(jobs: "Jobs", job_id: str, follow: bool) -> int:
     """Print the id alone on standard output, so that a script can keep it, and what to do next on standard error."""
-    from copt_service.tracking.redaction import redact
+    from copt.redaction import redact
 
     print(job_id, flush=True)
     where = f"{job_id} --address {jobs.address}"

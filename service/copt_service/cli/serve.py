@@ -17,7 +17,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     )
     head.add_argument("--port", type=int, default=8265, help="of the Jobs API (default: 8265)")
     head.add_argument("--ray-port", type=int, default=6379, metavar="PORT", help="that workers join (default: 6379)")
-    head.add_argument("--mlflow-port", type=int, metavar="PORT", help="where clients find MLflow (default: 5000)")
+    head.add_argument("--mlflow-port", type=int, metavar="PORT", help="of MLflow (default: 5000 if it is free)")
     head.add_argument(
         "--dir", type=Path, default=Path("copt-runs/service"), help="for jobs and MLflow (default: %(default)s)"
     )

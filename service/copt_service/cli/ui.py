@@ -9,7 +9,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     summary = "serve the MLflow UI on $MLFLOW_TRACKING_URI, else on copt-runs/mlflow.db"
     parser = commands.add_parser("ui", help=summary, description=summary)
     parser.add_argument("--host", default="127.0.0.1", help="beyond loopback, set MLFLOW_TRACKING_PASSWORD")
-    parser.add_argument("--port", type=int, default=5000, help="default: 5000; 0 picks a free one")
+    parser.add_argument("--port", type=int, help="default: 5000 if it is free; 0 picks a free one")
     add_store_options(parser)
     parser.set_defaults(handler=_ui)
 

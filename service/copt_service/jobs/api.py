@@ -9,9 +9,9 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from copt.errors import InputError
+from copt.redaction import redact
 from copt_service.serving.ray_node import MLFLOW_PORT_LABEL
 from copt_service.serving.tokens import token_for
-from copt_service.tracking.redaction import redact
 
 if TYPE_CHECKING:
     from ray.job_submission import JobSubmissionClient

@@ -15,11 +15,11 @@ import copt
 import copt_configs
 import copt_service
 from copt.errors import InputError, unknown
+from copt.redaction import redact
 from copt_service.jobs.api import JobsApi
 from copt_service.jobs.request import Request
 from copt_service.output import check_unused, file_safe
 from copt_service.tracking.files import Files
-from copt_service.tracking.redaction import redact
 from copt_service.tracking.store import is_server
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from typing import Any
 
 from copt.cache import cache_dir
 from copt.errors import InputError
+from copt.redaction import redact
 from copt_service.jobs.mirror import Mirror
 from copt_service.jobs.request import Request, demos_file
 from copt_service.tracking import Tracker
 from copt_service.tracking.files import Files, Unreachable
-from copt_service.tracking.redaction import redact
 from copt_service.tracking.store import mlflow_environment
 
 PATIENCE_S = 3600  # nobody is waiting at a terminal, so an outage of MLflow is sat out

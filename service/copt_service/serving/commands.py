@@ -6,17 +6,17 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from copt.errors import InputError
+from copt.redaction import redact
+from copt.rllib.embedded import ray_folder
 from copt_service.jobs import Jobs
 from copt_service.serving.mlflow_server import mlflow_server
-from copt_service.serving.network import is_loopback, own_address, usable_port
+from copt_service.serving.network import is_loopback, own_address, preferred_port, usable_port
 from copt_service.serving.process import ServerFailed
 from copt_service.serving.ray_node import Node
-from copt_service.serving.tokens import given_token, new_token, token_file, token_for
-from copt_service.tracking.redaction import redact
-from copt_service.tracking.store import SQLITE, is_server, sqlite_file, tracking_uri
+from copt_service.serving.tokens import given_token, new_secret, password_file, token_file, token_for
+from copt_service.tracking.store import ADMIN, SQLITE, is_server, sqlite_file, tracking_uri
 
 MLFLOW_PORT = 5000
 _SHORTEST_TOKEN = 16
@@ -28,8 +28,8 @@ def until_stopped(command: Callable[[Namespace, ExitStack, Path], None], args: N
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, signal.default_int_handler)
     try:
-        with suppress(KeyboardInterrupt), TemporaryDirectory(prefix="copt-") as scratch, ExitStack() as stack:
-            command(args, stack, Path(scratch))
+        with suppress(KeyboardInterrupt), ray_folder() as scratch, ExitStack() as stack:
+            command(args, stack, scratch)
     except ServerFailed as error:
         print(f"copt: {error}", file=sys.stderr)
         return 1
@@ -44,26 +44,29 @@ def head(args: Namespace, stack: ExitStack, scratch: Path) -> None:
         )
     if args.tracking_uri and not is_server(args.tracking_uri):
         raise InputError(
-            "--tracking-uri must be the http(s):// address of an MLflow server. For a database use --store."
+            "--tracking-uri must be an MLflow server (http(s)://... or databricks). For a database use --store."
         )
     port, ray_port = usable_port(args.host, args.port, "--port"), usable_port(args.host, args.ray_port, "--ray-port")
     address, folder = own_address(args.host), args.dir.absolute()
     mlflow, mlflow_url, mlflow_port = None, args.tracking_uri, args.mlflow_port
     if not mlflow_url:
-        mlflow_port = usable_port(args.host, MLFLOW_PORT if mlflow_port is None else mlflow_port, "--mlflow-port")
+        mlflow_port = _mlflow_port(args.host, mlflow_port, "--mlflow-port")
         mlflow_url = f"http://{address}:{mlflow_port}"
         store = tracking_uri(args.store or f"{SQLITE}{folder}/mlflow.db")
         mlflow = stack.enter_context(mlflow_server(store, args.artifacts, args.host, mlflow_port, scratch))
+    _make_private(folder)
     token_source = "the one you set" if token else f"in {token_file(port)}, where this user's commands find it"
-    token = token or stack.enter_context(new_token(port, ray_port))
+    token = token or stack.enter_context(new_secret(token_file(port), token_file(ray_port)))
     job_env = {"MLFLOW_TRACKING_URI": mlflow_url, "COPT_JOBS_DIR": str(folder / "jobs")}
     node = Node(token=token, scratch=scratch, cpus=args.cpus, gpus=args.gpus)
     ray = stack.enter_context(node.head(args.host, port, ray_port, mlflow_port, job_env))
     for server in filter(None, (mlflow, ray)):
         server.wait_until_ready()
+    login = f"Login:    {_login(mlflow_port)}\n" if mlflow else ""
     jobs_url = f"http://{address}:{port}"
     print(
-        f"Ray Jobs: {jobs_url}\nMLflow:   {redact(mlflow_url)}\nToken:    {token_source}\nLogs:     {scratch}\n\n"
+        f"Ray Jobs: {jobs_url}\nMLflow:   {redact(mlflow_url)}\n{login}"
+        f"Token:    {token_source}\nLogs:     {scratch}\n\n"
         f"Submit:       copt submit quickstart --address {jobs_url}\n"
         f"Add a worker: copt serve --join {address}:{ray_port}\nCtrl-C stops the service.",
         flush=True,
@@ -92,7 +95,7 @@ def ui(args: Namespace, stack: ExitStack, scratch: Path) -> None:
     if is_server(store):
         print(f"MLflow: {redact(store)} (the store is a server, which has its own UI)")
         return
-    port = usable_port(args.host, args.port, "--port")
+    port = _mlflow_port(args.host, args.port, "--port")
     database = sqlite_file(store)
     note = (
         " (new and empty: runs are logged under the folder that they start in)"
@@ -102,9 +105,37 @@ def ui(args: Namespace, stack: ExitStack, scratch: Path) -> None:
     mlflow = stack.enter_context(mlflow_server(store, args.artifacts, args.host, port, scratch))
     mlflow.wait_until_ready()
     print(
-        f"MLflow: http://{own_address(args.host)}:{port}\nStore:  {redact(store)}{note}\nCtrl-C stops it.", flush=True
+        f"MLflow: http://{own_address(args.host)}:{port}\nLogin:  {_login(port)}\nStore:  {redact(store)}{note}\n"
+        "Ctrl-C stops it.",
+        flush=True,
     )
     mlflow.watch()
+
+
+def _mlflow_port(host: str, given: int | None, option: str) -> int:
+    return preferred_port(host, MLFLOW_PORT, option) if given is None else usable_port(host, given, option)
+
+
+def _login(port: int) -> str:
+    """What a browser needs. A password is shown on a terminal only, and so stays out of log files."""
+    if not (file := password_file(port)).exists():
+        return "the one you set"
+    return f"{ADMIN}, with the password {file.read_text() if sys.stdout.isatty() else f'in {file}'}"
+
+
+def _make_private(folder: Path) -> None:
+    """Keep other accounts out of the service's files. The folder itself is left open if it holds other things too."""
+    try:
+        for own in (folder / "jobs", folder / "artifacts"):
+            own.mkdir(parents=True, exist_ok=True)
+            own.chmod(0o700)
+        if all(entry.name.startswith(("jobs", "artifacts", "mlflow.db")) for entry in folder.iterdir()):
+            with suppress(PermissionError):  # a mounted volume may belong to root
+                folder.chmod(0o700)
+        for file in folder.glob("mlflow.db*"):
+            file.chmod(0o600)
+    except OSError as error:
+        raise InputError(f"Cannot keep the service's files in {folder}: {error.strerror}. Change --dir.") from None
 
 
 def _stop_jobs(jobs: Jobs) -> None:

@@ -34,6 +34,14 @@ def usable_port(host: str, port: int, option: str) -> int:
         raise InputError(f"Cannot listen on {host}:{port}: {error}. Change {option} (0 picks one) or --host.") from None
 
 
+def preferred_port(host: str, port: int, option: str) -> int:
+    """`port` if it is free, else any that is. On macOS the system itself listens on MLflow's usual one."""
+    try:
+        return usable_port(host, port, option)
+    except InputError:
+        return usable_port(host, 0, option)
+
+
 def answers(host: str, port: int, path: str) -> bool:
     """Whether our own server replies 200. No proxy is asked."""
     connection = HTTPConnection(host, port, timeout=5)

@@ -12,8 +12,8 @@ from typing import Self
 
 import psutil
 
+from copt.redaction import redact
 from copt.rllib.embedded import kill
-from copt_service.tracking.redaction import redact
 
 _START_S = 300
 _STOP_S = 15

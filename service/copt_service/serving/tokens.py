@@ -1,4 +1,4 @@
-"""Where Ray's token comes from. It is never printed, and never put on a command line."""
+"""Where Ray's token and MLflow's password come from. Neither is ever logged or put on a command line."""
 
 import os
 import secrets
@@ -30,20 +30,29 @@ def token_for(host: str | None, port: int | None) -> str | None:
     return given_token() or next((file.read_text().strip() for file in files if file.is_file()), None)
 
 
+def password_for(host: str | None, port: int | None) -> str | None:
+    """The password that this user's `copt serve` or `copt ui` made for an MLflow server at this address."""
+    return file.read_text() if port and is_loopback(host) and (file := password_file(port)).is_file() else None
+
+
 def token_file(port: int) -> Path:
     return cache_dir("tokens") / str(port)
 
 
+def password_file(port: int) -> Path:
+    return cache_dir("tokens") / f"mlflow-{port}"
+
+
 @contextmanager
-def new_token(*ports: int) -> Iterator[str]:
-    """A random token, which this user's clients of these ports find for the length of the block."""
-    token = secrets.token_hex(32)
+def new_secret(*files: Path) -> Iterator[str]:
+    """A random secret, which only this user can read in `files` for the length of the block."""
+    secret = secrets.token_hex(32)
     try:
-        for file in map(token_file, ports):
+        for file in files:
             file.unlink(missing_ok=True)
             file.touch(mode=0o600)
-            file.write_text(token)
-        yield token
+            file.write_text(secret)
+        yield secret
     finally:
-        for port in ports:
-            token_file(port).unlink(missing_ok=True)
+        for file in files:
+            file.unlink(missing_ok=True)

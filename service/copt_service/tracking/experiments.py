@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from copt.errors import InputError, unknown
-from copt_service.tracking.redaction import redact
-from copt_service.tracking.store import open_client, sqlite_file, tracking_uri
+from copt.redaction import redact
+from copt_service.tracking.naming import experiment_name
+from copt_service.tracking.store import all_pages, open_client, sqlite_file, tracking_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -28,7 +29,9 @@ def download_results(experiment: str, uri: str | None, folder: Path) -> tuple[li
 
 def _download(client: "MlflowClient", experiment: str, folder: Path) -> tuple[list[Path], list[str]]:
     # Names are compared here, never put in a query, so any character is safe in them.
-    ids = {found.name: found.experiment_id for found in client.search_experiments(max_results=50_000)}
+    ids = {found.name: found.experiment_id for found in all_pages(client.search_experiments)}
+    if experiment not in ids.values():
+        experiment = experiment_name(client, experiment)
     if experiment not in (*ids, *ids.values()):
         raise unknown("MLflow experiment", experiment, ids)
     parents = client.search_runs(

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from copt.errors import InputError
+from copt.files import write_atomic
 
-VERSION = 1
+VERSION = 2  # version 1 lacks only the event `discard`
 Event = dict[str, Any]
 
 
@@ -22,6 +23,10 @@ class Progress:
     offset: int = 0
     run_ids: dict[str, str] = field(default_factory=dict)
     problem: str | None = None
+    postponed: list[Event] = field(default_factory=list)
+    """Uploads before `offset` that failed, and are tried again once the other events have gone."""
+    too_large: list[str] = field(default_factory=list)
+    """The files that MLflow has refused for their size."""
 
 
 class Journal:
@@ -34,16 +39,22 @@ class Journal:
         self._progress = self.folder / "progress.json"
         self._unwritten = b""
 
-    def open_for_writing(self, experiment: str, identity: str | None) -> None:
+    def open_for_writing(self, experiment: str) -> None:
         """Start the file, or cut off the half line that a kill or a full disk left."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.events.open("a+b") as file:
             file.seek(0)
             size = file.truncate(file.read().rfind(b"\n") + 1)
         if not size:
-            self.append({"version": VERSION, "id": identity or secrets.token_hex(16), "experiment": experiment})
-        elif self.header()["version"] != VERSION:
+            self.append({"version": VERSION, "id": secrets.token_hex(16), "experiment": experiment})
+        elif self.header()["version"] not in (1, VERSION):
             raise InputError(f"{self.events} was written by another version of copt. Use that version.")
+
+    def fork(self) -> None:
+        """Give the journal a new id, so that all its events go to new runs."""
+        self.save(Progress(self.progress().uri))
+        header = self.header() | {"version": VERSION, "id": secrets.token_hex(16)}
+        write_atomic(self.events, json.dumps(header).encode() + b"\n" + self.events.read_bytes().partition(b"\n")[2])
 
     def append(self, event: Event) -> None:
         self._unwritten += json.dumps(event).encode() + b"\n"

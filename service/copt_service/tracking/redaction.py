@@ -1,11 +1,5 @@
-"""Errors of MLflow's client, made fit to print."""
+"""Moved to `copt.redaction`."""
 
-from copt.redaction import is_secret, redact
+from copt.redaction import redact
 
-__all__ = ["describe", "is_secret", "redact"]
-
-
-def describe(error: Exception) -> str:
-    """An error of MLflow's client in one short line."""
-    text = redact(" ".join(str(error).split()))
-    return "it does not answer" if "Max retries exceeded" in text and "error responses" not in text else text[:300]
+__all__ = ["redact"]

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from copt.redaction import masked, redact
 from copt_service.tracking.journal import Journal, Progress
-from copt_service.tracking.redaction import is_secret, redact
 from copt_service.tracking.store import LOCAL_STORE, tracking_uri
 
 log = logging.getLogger(__name__)
@@ -24,17 +24,23 @@ class Tracker:
 
     The queue lives in `out/tracking`, so a later Tracker on the same folder reopens the same runs and sends what is
     left. The store is `uri`, else `$MLFLOW_TRACKING_URI`, else the one this folder used before, else the local one.
-    `identity` sets the tag `copt.id`, by which the runs can be found; by default it is random.
+    With `fork`, which is for a copy of a folder, the whole history goes to new runs and the earlier ones are left alone.
+
+    Always `close` it. If this process ends without that, the runs that are still open are marked as failed.
     """
 
-    def __init__(self, out: Path, experiment: str, uri: str | None = None, *, identity: str | None = None) -> None:
+    def __init__(self, out: Path, experiment: str, uri: str | None = None, *, fork: bool = False) -> None:
         self._out = Path(out).absolute()
         self._journal = Journal(self._out)
-        self._journal.open_for_writing(experiment, identity)
+        self._journal.open_for_writing(experiment)
+        if fork:
+            self._journal.fork()
         before = self._journal.progress()
         uri = tracking_uri(uri, default=before.uri or LOCAL_STORE)
         self.uri = redact(uri)
-        self._journal.save(replace(before, problem=None) if before.uri == self.uri else Progress(self.uri))
+        self._journal.save(
+            replace(before, problem=None, too_large=[]) if before.uri == self.uri else Progress(self.uri)
+        )
         self._run_ids: dict[str, str] = {}
         self._sender = self._start_sender(uri) if find_spec("mlflow") else None
 
@@ -47,7 +53,8 @@ class Tracker:
         parent: str | None = None,
     ) -> None:
         """Create the run, or mark it as running again. A parameter that has changed since becomes a tag."""
-        self._queue("start", key, name=name, params=_as_text(params or {}), tags=_as_text(tags or {}), parent=parent)
+        params, tags = _as_text(masked(params or {})), _as_text(masked(tags or {}))
+        self._queue("start", key, name=name, params=params, tags=tags, parent=parent)
 
     def metrics(self, key: str, step: int, values: Mapping[str, float | None]) -> None:
         """Log `values` at `step`. A metric that the run already has at this step keeps its first value."""
@@ -66,6 +73,10 @@ class Tracker:
         """Close the run as `finished`, `failed`, `stopped` or `pruned`."""
         self._queue("end", key, status=status.lower(), error=error and redact(error))
 
+    def discard(self, key: str) -> None:
+        """Delete the run. MLflow keeps it among the deleted ones."""
+        self._queue("discard", key)
+
     def run_id(self, key: str) -> str | None:
         """MLflow's id of the run, once MLflow has been reached."""
         if key not in self._run_ids:
@@ -77,7 +88,8 @@ class Tracker:
         offset, deadline, warned = -1, 0.0, False
         while True:
             progress = self._journal.progress()
-            if self._journal.write_pending() and progress.offset == self._journal.events.stat().st_size:
+            read = self._journal.write_pending() and progress.offset == self._journal.events.stat().st_size
+            if read and not progress.postponed:
                 self._run_ids = progress.run_ids
                 return True
             if progress.offset != offset:
@@ -97,6 +109,9 @@ class Tracker:
             if self._sender:
                 with self._sender:
                     self._sender.kill()
+                    self._sender.wait()  # before its input closes, which it would take for our death
+            for file in self._journal.progress().too_large:
+                log.warning("MLflow at %s refused %s for its size (HTTP 413).", self.uri, file)
 
     def _queue(self, kind: str, key: str, **fields: Any) -> None:
         self._journal.append({"kind": kind, "key": key, "time_ms": int(time.time() * 1000), **fields})
@@ -115,11 +130,11 @@ class Tracker:
 
 
 def _as_text(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Nested settings as flat text, `a.b`, without credentials."""
+    """Nested settings as flat text, `a.b`."""
     flat: dict[str, str] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
             flat |= _as_text(value, f"{prefix}{name}.")
         else:
-            flat[f"{prefix}{name}"] = "***" if is_secret(str(name)) else redact(str(value))
+            flat[f"{prefix}{name}"] = redact(str(value))
     return flat

@@ -1,5 +1,6 @@
 """What the cluster has, what a trial takes, and whether the one holds the other."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -7,10 +8,15 @@ from typing import Literal
 import ray
 import torch
 from pydantic import BaseModel
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from copt.core.devices import gpu_problem
 from copt.errors import InputError
 from copt_service.experiment import Experiment, Resources
+from copt_service.tuning.autoscaler import possible_workers
 
+log = logging.getLogger(__name__)
 Bundle = dict[str, float]
 GIB = 2**30
 MOST_THREADS = 4  # the networks are too small for more to pay
@@ -18,7 +24,7 @@ CORES_PER_GPU_TRIAL = 4
 TRIALS_PER_GPU = 4
 ASSUMED_GPU_GIB = 16
 ASSUMED_HOST_GIB = 64  # an autoscaler need not state its nodes' memory
-NODES_PER_GROUP = 1000  # stands in for an autoscaler group with no upper limit
+MOST_PENDING = 200
 
 
 class Layout(BaseModel, frozen=True):
@@ -74,7 +80,37 @@ def fits(bundles: list[Bundle], nodes: list[Bundle]) -> bool:
 
 
 def live_nodes() -> list[Bundle]:
+    """The resources of each node that is up now."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _try_gpu() -> tuple[str | None, int | None]:
+    """What keeps this node's torch from using its GPU, or else the GPU's memory."""
+    problem = gpu_problem()
+    return problem, None if problem else torch.cuda.get_device_properties(0).total_memory
+
+
+def _try_gpus() -> list[tuple[str | None, int | None]]:
+    """`_try_gpu` on each node with a GPU, in a process that then ends and so frees what CUDA took."""
+    own, answers = ray.get_runtime_context().get_node_id(), []
+    # The task reserves no GPU, so that it never waits for one, and Ray must not hide them from it.
+    visible = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+    task = ray.remote(num_cpus=0, max_calls=1, max_retries=0, runtime_env=visible)(_try_gpu)
+    asked = []
+    for node in (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")):
+        if node["NodeID"] == own and not torch.cuda.is_available():
+            answers.append(_try_gpu())
+        else:
+            pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            asked.append(task.options(scheduling_strategy=pinned).remote())
+    alive = len(live_nodes())
+    for answer in asked:
+        try:
+            answers.append(ray.get(answer))
+        except RayError as error:
+            if len(live_nodes()) >= alive:  # a node that has left needs no verdict
+                answers.append((f"Trying a GPU failed ({type(error).__name__}).", None))
+    return answers
 
 
 @dataclass(frozen=True)
@@ -86,20 +122,28 @@ class Cluster:
 
     @classmethod
     def survey(cls, resources: Resources) -> "Cluster":
-        nodes = live_nodes()
-        if len(nodes) == 1 and torch.version.cuda is None and resources.device == "auto" and not resources.gpus:
-            nodes = [nodes[0] | {"GPU": 0}]  # a card that this build of torch cannot use
-        config = ray._private.state.state.get_cluster_config()  # what Ray Data reads too; there is no public call
-        possible = [
-            {resource: float(amount) for resource, amount in group.resources.items()}
-            for group in (config.node_group_configs if config else [])
-            for _ in range(min(group.max_count, NODES_PER_GROUP) if group.max_count >= 0 else NODES_PER_GROUP)
-        ]
-        gpu_bytes = (resources.gpu_memory_gb or ASSUMED_GPU_GIB) * GIB
-        if resources.gpu_memory_gb is None and torch.cuda.is_available():
-            gpu_bytes = torch.cuda.get_device_properties(0).total_memory
-        grows = any(_total(possible, resource) > _total(nodes, resource) for resource in ("CPU", "GPU"))
-        return cls(possible if grows else nodes, grows, gpu_bytes)
+        """The cluster that this process has joined. `device: auto` counts GPUs only if torch can use them."""
+        nodes, workers = live_nodes(), possible_workers()
+        if workers:
+            # The autoscaler's own nodes are among its possible ones, and the head is never one of them.
+            nodes = [node for node in nodes if "node:__internal_head__" in node] + workers
+        tried = _try_gpus() if resources.device != "cpu" and resources.gpus != 0 else []
+        problem = next((problem for problem, _ in tried if problem), None)
+        if problem and resources.device == "auto" and not resources.gpus:
+            log.warning("%s Training on CPUs.", problem)
+            nodes = [node | {"GPU": 0} for node in nodes]
+        measured = min((size for _, size in tried if size), default=ASSUMED_GPU_GIB * GIB)
+        return cls(nodes, bool(workers), resources.gpu_memory_gb * GIB if resources.gpu_memory_gb else measured)
+
+    def most_pending(self, resources: Resources, *, adaptive: bool) -> int:
+        """How many trials may wait for room at once.
+
+        Nodes are started for waiting trials, so a cluster that grows should see them all. On any other, an `adaptive`
+        search should choose each candidate as late as it can.
+        """
+        if self.autoscaling or resources.wait_s is not None:
+            return MOST_PENDING
+        return 1 if adaptive else min(int(self.total("CPU")) + 1, MOST_PENDING)
 
     def total(self, resource: str) -> float:
         return _total(self.nodes, resource)
