@@ -1,5 +1,6 @@
 """The experiment file: its keys, their defaults, and how a file and its overrides become one validated model."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -22,7 +23,8 @@ from pydantic import (
 from copt.demos.options import ReadOptions
 from copt.envs import EnvSpec
 from copt.errors import InputError, unknown
-from copt_service.output import file_safe
+from copt.redaction import remember, secrets_in
+from copt_service.output import DistinctNames, readable
 from copt_service.search_settings import Search
 from copt_service.yaml_input import (
     Count,
@@ -71,6 +73,8 @@ Counts = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed), Af
 
 
 class Env(Section):
+    """An environment and how it is observed."""
+
     id: Text
     name: Text | None = None
     """What results and `{task}` call it. Needed only where two environments have the same id."""
@@ -78,6 +82,10 @@ class Env(Section):
     action_repeat: Count = 1
     obs_keys: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
     max_episode_steps: Count | None = None
+    success: Text | None = None
+    """The `info` key that reports success. By default `success` or `is_success`, if present."""
+    action_bounds: tuple[float | list[float], float | list[float]] | None = None
+    """[low, high], for actions that the environment leaves unbounded. By default they come from the demonstrations."""
 
     @classmethod
     def from_shorthand(cls, value: Any) -> Any:
@@ -103,15 +111,28 @@ class Expert(Section):
 
 
 class DemoSource(Section):
-    """A file with its `ReadOptions`, an expert to train, or neither: the bundled expert."""
+    """Files with their `ReadOptions`, an expert to train, or neither: the bundled expert."""
 
     model_config = ConfigDict(extra="allow")
-    path: str | None = None
+    path: str | Annotated[list[str], Field(min_length=1)] | None = None
     expert: Expert | None = None
 
     @classmethod
     def from_shorthand(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
+        return {"path": value} if isinstance(value, str | list) else value
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _plain_paths(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            if not value or not all(path and isinstance(path, str) for path in value):
+                raise InputError("list one path or more. Read options go beside `path`, and hold for every file")
+            distinct(value)
+        return value
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if self.path and isinstance(self.path, str) else list(self.path or [])
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -139,6 +160,7 @@ class TaskValues(Section):
     env_steps: Whole | None = None
     num_demos: Counts | None = None
     demos: DemoSource | None = None
+    init: str | None = None
 
     @field_validator("demos", mode="before")
     @classmethod
@@ -150,7 +172,22 @@ class TaskValues(Section):
         return {key: value for key, value in dump(self).items() if value is not None}
 
 
+class Stop(Section):
+    """End a run, as finished, once it is confirmed to be this good."""
+
+    success_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    score: float | None = None
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if (self.success_rate is None) == (self.score is None):
+            raise InputError("give one of success_rate and score, as in `stop: {success_rate: 0.9}`")
+        return self
+
+
 class Evaluation(Section):
+    """How often and how thoroughly policies are evaluated."""
+
     every: Annotated[Count | None, Auto] = None
     episodes: Episodes = 10
     runners: Annotated[Workers | None, Auto] = None
@@ -184,9 +221,13 @@ class Resources(Section):
 
 
 class Checkpointing(Section):
+    """Where and how often trials save their state."""
+
     path: str | None = None
     every_s: Annotated[Annotated[float, Field(ge=0)] | None, Auto] = None
     keep: Whole = 2
+    allow_changed_env: bool = Field(default=False, exclude=True)
+    """Resume although the environment behaves differently. It is not stored, so it holds for one command."""
 
 
 @dataclass(frozen=True)
@@ -200,9 +241,15 @@ class Task:
     demos: DemoSource
     num_demos: list[int] | None
     env_steps: int
+    stem: str
+    """Its name in file names, which no other task of the experiment has."""
+    init: str | None = None
+    """The folder of the policy that its runs start from."""
 
 
 class Experiment(Section):
+    """An experiment file after its overrides."""
+
     name: Text = "experiment"
     env: Annotated[list[Env], Field(min_length=1), BeforeValidator(listed)]
     demos: DemoSource = DemoSource()
@@ -213,6 +260,8 @@ class Experiment(Section):
     seeds: Seeds = Field(default_factory=lambda: [0])
     env_steps: Whole = 50_000
     pretrain_steps: Whole | None = None
+    init: str | None = None
+    stop: Stop | None = None
     hyperparameters: Hyperparameters = Field(default_factory=dict)
     tasks: dict[str, TaskValues] = Field(default_factory=dict)
     search: Search | None = None
@@ -229,26 +278,37 @@ class Experiment(Section):
     def _match_tasks(self) -> Self:
         names: dict[str, str] = {}
         for env in self.env:
-            if (stem := file_safe(env.task).lower()) in names:
-                raise InputError(f"env: two environments are called {env.task!r}. Remove one, or give it a `name`")
-            names[stem] = env.task
-        names = {env.id.lower(): env.task for env in self.env} | {name.lower(): name for name in names.values()}
+            if names.keys() & (own := {env.task.lower(), (env.name or env.id).lower()}):
+                raise InputError(
+                    f"env: two environments are called {env.task!r}, apart from letter case. "
+                    "Remove one, or give it a `name`"
+                )
+            names |= dict.fromkeys(own, env.task)
+        names = {env.id.lower(): env.task for env in self.env} | names
         for key in self.tasks:
             if key.lower() not in names:
                 raise InputError(f"tasks: {unknown('task', key, [env.task for env in self.env])}")
         self.tasks = {names[key.lower()]: values for key, values in self.tasks.items()}
         return self
 
+    @property
+    def stop_rule(self) -> dict[str, float] | None:
+        """`stop` as the trainer and results.json have it."""
+        return self.stop.model_dump(exclude_none=True) if self.stop else None
+
     def each_task(self) -> list[Task]:
-        tasks = []
+        """One task for each environment, with its exceptions applied and `{task}` filled in."""
+        tasks, stems = [], DistinctNames()
         for env in self.env:
             own = self.tasks.get(env.task, TaskValues())
             demos = own.demos or self.demos
-            if demos.path:
-                demos = demos.model_copy(update={"path": demos.path.replace("{task}", env.task)})
+            if paths := [path.replace("{task}", env.task) for path in demos.paths]:
+                demos = demos.model_copy(update={"path": paths if len(paths) > 1 else paths[0]})
+            init = (own.init or self.init or "").replace("{task}", env.task) or None
             env_steps = self.env_steps if own.env_steps is None else own.env_steps
             counts = own.num_demos or self.num_demos
-            tasks.append(Task(env.task, env.name or env.id, env.spec, demos, counts, env_steps))
+            stem = stems.claim(readable(env.task))
+            tasks.append(Task(env.task, env.name or env.id, env.spec, demos, counts, env_steps, stem, init))
         return tasks
 
 
@@ -276,11 +336,19 @@ def overridden(data: dict[str, Any], overrides: Sequence[str]) -> Experiment:
     for keys, value in parsed:
         set_key(data, keys, value)
         data = _spelt_out(data, Path.cwd())
+    remember(data)
     if "env" in whole and isinstance(data.get("tasks"), dict):  # a preset run on some of its tasks
         envs = validated(Experiment, data | {"tasks": {}}).env
         kept = {name.lower() for env in envs for name in (env.id, env.task)}
         data["tasks"] = {k: v for k, v in data["tasks"].items() if k not in exceptions or str(k).lower() in kept}
     return validated(Experiment, data)
+
+
+def secret_of(override: str) -> tuple[str, Any] | None:
+    """The dotted key and the value of an override that gives a secret, as `env.kwargs.token=...` does."""
+    keys, value = parse_override(override)
+    set_key(nested := {}, keys, value)
+    return (key, value) if (key := ".".join(keys)) in secrets_in(nested) else None
 
 
 def _mappings(section: Any) -> list[dict[str, Any]]:
@@ -291,16 +359,21 @@ def _spelt_out(data: dict[str, Any], folder: Path) -> dict[str, Any]:
     """`data` with shorthands expanded, so that overrides can reach into them, and with absolute paths."""
 
     def absolute(path: Any) -> Any:
+        if isinstance(path, list):
+            return [absolute(item) for item in path]
         return str(folder / Path(path).expanduser()) if path and isinstance(path, str) and "://" not in path else path
 
     def with_paths(section: Any) -> Any:
         if not isinstance(section, dict):
             return section
         section = respelt(section)
-        for key in section.keys() & {"path", "code"}:
+        for key in section.keys() & {"path", "code", "init"}:
             section[key] = absolute(section[key])
         for key in section.keys() & {"demos", "checkpoints"}:
-            section[key] = with_paths(DemoSource.from_shorthand(section[key]))
+            source = DemoSource.from_shorthand(section[key])
+            if key == "demos" and isinstance(source, dict) and "path" in (source := respelt(source)):
+                source["path"] = _several(source["path"], folder)
+            section[key] = with_paths(source)
         return section
 
     data = with_paths(data)
@@ -309,6 +382,14 @@ def _spelt_out(data: dict[str, Any], folder: Path) -> dict[str, Any]:
     if data.get("env") is not None:
         data["env"] = [Env.from_shorthand(env) for env in listed(data["env"])]
     return data
+
+
+def _several(path: Any, folder: Path) -> Any:
+    """`a.npz,b.npz` as a list, unless the commas belong to the name of one file."""
+    if not isinstance(path, str) or "," not in path or os.path.exists(folder / path):
+        return path
+    parts = listed(path)
+    return parts if all(Path(part).suffix or os.path.exists(folder / part) for part in parts) else path
 
 
 def _code_folder(experiment: Experiment, folders: list[Path]) -> str | None:

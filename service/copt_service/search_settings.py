@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from copt.errors import InputError
-from copt_service.yaml_input import Count, Lowered, Section, Seed, distinct, listed, parse_override, respelt
+from copt_service.yaml_input import Count, Lowered, Section, Seed, distinct, key_form, listed, parse_override, respelt
 
 
 class Dimension(Section):
@@ -46,13 +46,22 @@ class Asha(Section):
     reduction: Annotated[float, Field(ge=1.1)] = 3.0
 
 
+def _metric(name: Any) -> Any:
+    return {"success": "success_rate"}.get(key_form(name), key_form(name))
+
+
 class Search(Section):
+    """Which settings to try, and what to judge them by."""
+
     space: Annotated[dict[str, Dimension], Field(min_length=1), AfterValidator(respelt)]
     algorithm: Annotated[Literal["grid", "random", "optuna"] | None, Lowered] = None
     """By default a grid if every dimension is a list, else random."""
     samples: Annotated[Count, Field(le=10_000)] = 20
     seed: Seed = 0
-    metric: Annotated[Literal["return", "state_distance"], Lowered] = "return"
+    metric: Annotated[
+        Literal["auto", "success_rate", "return", "end_distance", "state_distance"], BeforeValidator(_metric)
+    ] = "auto"
+    """By default the success rate if every task reports one, else the return, or with no reward the end distance."""
     asha: Annotated[Asha | None, BeforeValidator(lambda on: ({} if on else None) if isinstance(on, bool) else on)] = (
         None
     )

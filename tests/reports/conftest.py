@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from copt_service.reports.sources import Run
+from copt_service.reports.sources import RunResult
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def run():
         curve = [(0, 0), (500, final / 2), (1000, final)]
         fields = {"env": "task", "status": "finished", "env_steps": 1000, "budget": 1000, "expert_return": 100}
         fields |= {"curve": curve, "wall_curve": [0, 60, 120], "mean_return": final, "num_demos": 4, "demos_hash": "a"}
-        return Run(method=method, seed=seed, **fields | changes)
+        return RunResult(method=method, seed=seed, **fields | changes)
 
     return build
 

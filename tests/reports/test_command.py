@@ -10,13 +10,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from benchmarks.report import made_up_runs
 from copt.errors import InputError
-from copt_service.bench.report import made_up_runs
 from copt_service.cli import main
 from copt_service.reports import sources, write_report
 from copt_service.reports.contents import Chart, contents
 from copt_service.reports.figures.layout import theme
-from copt_service.reports.sources import Results, read_results
+from copt_service.reports.sources import ExperimentResults, read_results
 from copt_service.tracking import Tracker, open_client
 
 HOSTILE = ["<script>alert(1)</script>", r"_$\frac{$ 50%", "=HYPERLINK(1)"]
@@ -41,7 +41,7 @@ def rows(path):
 
 
 def figure(runs, name):
-    _, sections = contents([Results(runs=runs)])
+    _, sections = contents([ExperimentResults(runs=runs)])
     with theme():
         return next(i for items in sections.values() for i in items if isinstance(i, Chart) and i.name == name).draw()
 
@@ -168,7 +168,7 @@ def test_bad_arguments_are_refused(run, folder, tmp_path, monkeypatch, capsys, w
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b'{"runs": [{"env"', b"[" * 100_000, b"\xff\xfe", b'{"version": 2, "runs": []}', b'{"runs": [{}]}'],
+    [b"", b'{"runs": [{"env"', b"[" * 100_000, b"\xff\xfe", b'{"version": 3, "runs": []}', b'{"runs": [{}]}'],
     ids=["empty", "cut short", "deep", "binary", "newer", "no keys"],
 )
 def test_a_damaged_file_is_refused(tmp_path, content):
@@ -191,7 +191,7 @@ values = st.recursive(
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(key=st.sampled_from(list(sources.Run.model_fields)), value=values)
+@given(key=st.sampled_from(list(sources.RunResult.model_fields)), value=values)
 def test_any_value_in_a_results_file_is_counted_or_refused(run, folder, key, value):
     path = folder([run(seed=-7), run().model_dump(mode="json") | {key: value}])
     try:

@@ -24,6 +24,7 @@ def sizes(runs):
         ({"settings": {"lr": 0.10001}}, {"settings": {"lr": 0.10002}}, ["lr=0.10001", "lr=0.10002"]),
         ({"hyperparameters": {"a": 1, "b": [1]}}, {"hyperparameters": {"a": 1, "b": [2]}}, ["b=[1]", "b=[2]"]),
         ({"hyperparameters": {"a": None}}, {"hyperparameters": {"a": 1}}, ["a=None", "a=1"]),
+        ({}, {"init_hash": "abcdef99"}, ["init=None", "init=abcdef"]),
         ({"env_spec": {"repeat": 1}}, {"env_spec": {"repeat": 2}}, ["repeat=1", "repeat=2"]),
         ({"env_spec": {"limit": None}}, {"env_spec": {"limit": 9}}, ["limit=None", "limit=9"]),
     ],
@@ -47,11 +48,18 @@ def test_what_a_method_does_not_use_does_not_split_the_others(run):
 
 
 def test_a_bare_results_file_is_split_by_steps_and_expert_return(folder):
-    def entry(seed, steps, expert=10, status="finished"):
-        return {"env": "e", "method": "m", "seed": seed, "status": status, "env_steps": steps, "expert_return": expert}
+    def entry(seed, steps, expert=10):
+        return {
+            "env": "e",
+            "method": "m",
+            "seed": seed,
+            "status": "finished",
+            "env_steps": steps,
+            "expert_return": expert,
+        }
 
     short, long = (
-        folder([entry(0, 50), entry(1, 20, status="failed")], "a"),
+        folder([entry(0, 50), entry(1, 50)], "a"),
         folder([entry(2, 99), entry(3, 99, 7)], "b"),
     )
     assert sizes(read_results(short).runs + read_results(long).runs) == {

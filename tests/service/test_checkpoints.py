@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from copt.errors import InputError
+from copt.training import snapshots
 from copt_service.output import claim_folder, locked
 from copt_service.tuning.checkpoints import Checkpoints
 from copt_service.tuning.storage import Folder, open_store
@@ -28,38 +29,36 @@ def checkpoints(tmp_path):
     return Checkpoints(Folder(tmp_path), "trial")
 
 
-def restored(checkpoints):
-    loaded = []
-    notices = checkpoints.restore(loaded.append)
-    return loaded, notices
+def snapshot(env_steps):
+    return snapshots.pack({"env_steps": env_steps}, {})
 
 
 def test_the_newest_is_restored_and_older_ones_are_pruned(checkpoints):
-    assert restored(checkpoints) == ([], [])
+    assert checkpoints.latest() is None
     for number in range(12):
-        checkpoints.save(b"%d" % number, keep=2)
-    assert restored(checkpoints) == ([b"11"], []) and len(checkpoints.names()) == 2
+        checkpoints.save(snapshot(number), keep=2)
+    assert checkpoints.latest() == (snapshot(11), 11, []) and len(checkpoints.names()) == 2
 
 
 @pytest.mark.parametrize(("action", "status", "files"), [("SIG_DFL", -signal.SIGXFSZ, 2), ("SIG_IGN", 1, 1)])
 def test_a_kill_or_a_full_disk_in_mid_write_leaves_the_previous_one(checkpoints, tmp_path, action, status, files):
-    checkpoints.save(b"before", keep=1)
+    checkpoints.save(snapshot(1), keep=1)
     writer = subprocess.run([sys.executable, "-c", CUT_SHORT, tmp_path, action], capture_output=True)
     assert (writer.returncode, len(list((tmp_path / "trial").iterdir()))) == (status, files)
-    assert restored(checkpoints) == ([b"before"], [])
+    assert checkpoints.latest() == (snapshot(1), 1, [])
     checkpoints.save(b"after", keep=1)
     assert [file.read_bytes() for file in (tmp_path / "trial").iterdir()] == [b"after"]
 
 
 def test_a_damaged_one_is_passed_over_but_never_for_a_fresh_start(checkpoints, tmp_path):
-    checkpoints.save(b"old", keep=2)
-    checkpoints.save(b"new", keep=2)
+    checkpoints.save(snapshot(1), keep=2)
+    checkpoints.save(snapshot(2), keep=2)
     old, new = (tmp_path / "trial" / name for name in checkpoints.names())
-    new.write_bytes(b"nex")
-    assert restored(checkpoints) == ([b"old"], [f"Checkpoint {new.name} is damaged; using the one before it."])
+    new.write_bytes(snapshot(2).replace(b": 2}", b": 3}"))
+    assert checkpoints.latest()[1:] == (1, [f"Checkpoint {new.name} is damaged; using the one before it."])
     old.write_bytes(b"")
     with pytest.raises(InputError, match="Every checkpoint"):
-        restored(checkpoints)
+        checkpoints.latest()
 
 
 @pytest.mark.parametrize("address", ["gs://bucket", "s3://", "s3://key:secret@bucket"])

@@ -50,6 +50,19 @@ def test_hyperparameters_are_numbers_however_they_are_written(load):
     assert json.dumps(experiment.hyperparameters) == '{"actor_rate": 0.0003, "copt-ail": {"pretrain_steps": 4000}}'
 
 
+@pytest.mark.parametrize("demos", ["[a.npz, '{task}/b.npz']", "a.npz, {task}/b.npz", "{path: [a.npz, '{task}/b.npz']}"])
+def test_several_files_and_a_starting_policy_count_from_the_file(load, tmp_path, demos):
+    (task,) = load(f"{PLAIN}demos: {demos}\ninit: old/{{task}}").each_task()
+    assert task.demos.path == [str(tmp_path / "a.npz"), str(tmp_path / "walker-run/b.npz")]
+    assert task.init == str(tmp_path / "old/walker-run")
+
+
+def test_a_comma_in_one_path_does_not_split_it(load, tmp_path):
+    (tmp_path / "v1.0,final.npz").touch()
+    for name in ("v1.0,final.npz", "slow,fast/{task}.npz"):
+        assert load(f"{PLAIN}demos: {name}").demos.path == str(tmp_path / name)
+
+
 BOMB = "a0: &a0 [x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(100))
 
@@ -76,6 +89,11 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         (PLAIN.replace("[0, 1, 2]", "[0, 0]"), "listed twice"),
         (PLAIN.replace("[0, 1, 2]", "0..9999999999"), "fewer than"),
         (PLAIN.replace("dm_control/walker-run", "[a/x, b/x]"), "give it a `name`"),
+        (PLAIN.replace("dm_control/walker-run", "[a/Arm, b/arm]"), "apart from letter case"),
+        (PLAIN + "demos: [a.csv, {path: b.csv}]", "Read options go beside"),
+        (PLAIN + "demos: [a.csv, a.csv]", "listed twice"),
+        (PLAIN + "stop: {success_rate: 90}", "stop.success_rate"),
+        (PLAIN + "stop: {}", "one of success_rate and score"),
         ("name: x", "env: this key is required"),
         ("", "key: value"),
         ("env:CartPole-v1", "space after each colon"),

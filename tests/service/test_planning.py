@@ -7,11 +7,11 @@ from copt.envs import EnvSpec, make_env
 from copt.errors import InputError
 from copt.rllib import Imitation
 from copt.spaces import Spaces
-from copt_service.experiment import Checkpointing, Resources, load_experiment, overridden
+from copt_service.experiment import Resources, load_experiment, overridden
 from copt_service.tuning.plan import check_methods, expert_experiments, first_drafts, pack
 from copt_service.tuning.resources import GIB, Cluster, Layout, fits
 from copt_service.tuning.tasks import Prepared
-from copt_service.tuning.trial import Job, algorithm_config
+from copt_service.tuning.trial import TrialConfig, algorithm_config
 from copt_service.yaml_input import presets
 
 LAPTOP = Cluster([{"CPU": 2, "memory": 8 * GIB}])
@@ -42,6 +42,20 @@ def test_every_combination_is_one_run_and_a_method_ignores_dimensions_that_it_la
     assert {trial.env_steps for trial in trials if trial.runs[0].method == "bc"} == {0}
 
 
+def test_no_two_runs_or_tasks_share_a_file_name():
+    names = ["arm", "arm-copt", "机械臂", "рука", "a b", "A-b", "?", "!", "x" * 70 + "1", "x" * 70 + "2", "é" * 200]
+    experiment = overridden({"env": [{"id": "a", "name": name} for name in names], "method": "copt-ail,ail"}, [])
+    runs = [run.name for trial in trials_of(experiment, LAPTOP) for run in trial.runs]
+    assert len({name.casefold() for name in runs}) == 2 * len(names) and max(len(name.encode()) for name in runs) < 200
+    assert {"arm-copt-ail-seed0", "arm-copt-ail-seed0-2", "机械臂-ail-seed0", "рука-ail-seed0"} <= set(runs)
+    assert len({task.stem.casefold() for task in experiment.each_task()}) == len(names)
+
+
+def test_hyperparameters_suit_the_number_of_environments():
+    [one], [many] = (plan(LAPTOP, f"resources.envs_per_runner={envs}") for envs in (1, 256))
+    assert one.runs[0].hyperparameters["round_steps"] < 256 <= many.runs[0].hyperparameters["round_steps"]
+
+
 def test_the_more_specific_hyperparameter_wins():
     given = ["hyperparameters={width: 8, beta: 2, bc: {width: 9}}", "pretrain_steps=7", "search.space.beta=3"]
     ours, bc = (trial.runs[0].hyperparameters for trial in plan(LAPTOP, "method=copt-ail,bc", *given))
@@ -69,8 +83,9 @@ def test_default_resources_fit_the_machine(cluster, overrides, layout):
 @pytest.mark.parametrize("layout", [Layout(cpus=2, gpus=0.5, runners=2, evaluators=1), Layout(gpus=1, learners=2)])
 def test_a_trial_reserves_what_rllib_would(layout):
     trial = plan(LAPTOP)[0].model_copy(update={"layout": layout})
-    job = Job(trial, EnvSpec("Pendulum-v1"), None, None, None, Checkpointing(), 1, Resources())
-    assert Imitation.default_resource_request(algorithm_config(job, None)).bundles == layout.bundles()
+    unused = dict.fromkeys(("demos", "init", "stop", "out", "prints", "checkpoints", "checkpointing"))
+    given = TrialConfig(trial, EnvSpec("Pendulum-v1"), eval_episodes=1, resources=Resources(), **unused)
+    assert Imitation.default_resource_request(algorithm_config(given, None)).bundles == layout.bundles()
 
 
 def test_bundles_must_fit_single_nodes():

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 
+import numpy as np
 import psutil
 import pytest
 from safetensors.numpy import load_file
@@ -37,6 +38,10 @@ class Faulty(Slider):
             time.sleep(3600)
         return super().step(action)
 """
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 class Project:
@@ -145,7 +150,7 @@ def test_a_run_writes_its_results_settings_and_mlflow_runs(undisturbed, assert_t
 
 
 def test_piped_output_is_our_own_plain_lines(undisturbed):
-    first, _notice, *lines = undisturbed.printed.splitlines()
+    first, *lines = [line for line in undisturbed.printed.splitlines() if not line.startswith("Slider: ")]
     assert first.startswith("it's $(here); [bold]: 1 run in 1 trial of 1 CPU")
     assert all(line.startswith("[") and "Slider-copt-ail-seed0" in line for line in lines[: lines.index("")])
     assert "finished at 1,000 steps  score" in undisturbed.printed and "\x1b" not in undisturbed.printed
@@ -226,11 +231,28 @@ class TestBadInput:
             (["checkpoints.path=/dev/null/x"], "Cannot write checkpoints"),
             (["demos={expert: {env_steps: 1, method: bc}}"], "needs demonstrations itself"),
             (["env_steps"], "Write key=value"),
+            (["stop.success_rate=0.9"], "needs a success rate"),
+            (["search={space: {gamma: [0.9]}, metric: success_rate}"], "needs a success rate"),
+            (["stop.score=0.9", "env.max_episode_steps=60"], "60 steps and the recordings 20"),
+            (["init=nowhere"], "holds no policy.json"),
+            (["env.kwargs.needs=absent"], "__import__(needs)"),
+            (["num_demos=4", "--dry-run"], "there are 3"),
+            (["checkpoints.path=/dev/null/x", "--dry-run"], "Check checkpoints.path"),
         ],
     )
     def test_it_ends_in_status_2_before_anything_is_written(self, project, capsys, overrides, message):
         assert main(["run", str(project.file), "--out", str(project.out), *overrides]) == 2
         assert message in capsys.readouterr().err and not project.out.exists()
+
+    def test_a_dry_run_describes_the_runs_and_writes_nothing(self, project, capsys, monkeypatch):
+        monkeypatch.chdir(project.file.parent)
+        monkeypatch.setattr(sys, "dont_write_bytecode", True)
+        monkeypatch.setattr("copt_service.tuning.preview.SAMPLE_S", 0)
+        before = contents(project.file.parent)
+        assert main(["run", "slide.yaml", "--dry-run", "method=copt-ail,bc", "checkpoints.path=store"]) == 0
+        printed = capsys.readouterr().out
+        assert all(words in printed for words in ("Slider-bc-seed0", "2 trials of 1 CPU; 2 at a time", "time: about"))
+        assert contents(project.file.parent) == before
 
     def test_an_existing_folder_is_never_overwritten(self, undisturbed, capsys):
         before = undisturbed.results
@@ -244,6 +266,7 @@ class TestBadInput:
             ("checkpoints", ["env_steps=2000"], "has no checkpoint"),
             (None, ["env_steps=500"], "already taken 1,000"),
             (None, ["seeds=5"], "seeds cannot change"),
+            (None, ["env.kwargs.token=abc"], "not a masked secret"),
             (None, ["env_steps=2000", "resources.envs_per_runner=2"], "began with 1 env"),
         ],
     )
@@ -253,6 +276,26 @@ class TestBadInput:
         out = shutil.copytree(undisturbed.out, tmp_path / "out", ignore=lambda *_: [removed])
         assert main(["resume", str(out), *overrides]) == 2
         assert message in capsys.readouterr().err
+
+    @pytest.mark.parametrize("fault", ["damaged", "has changed since", "Make room"])
+    def test_a_finished_run_stays_as_it_is_if_it_cannot_be_extended(
+        self, undisturbed, tmp_path, capsys, monkeypatch, fault
+    ):
+        out = shutil.copytree(undisturbed.out, tmp_path / "out")
+        if fault == "damaged":
+            (file,) = out.glob("checkpoints/*/*.ckpt")
+            file.write_bytes(file.read_bytes()[:-9])
+        before = contents(out)
+        if fault == "has changed since":
+            monkeypatch.syspath_prepend(undisturbed.file.parent)
+            monkeypatch.setattr("slider.sense", lambda x, width: np.full(width, x / 2, np.float32))
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100 if fault == "Make room" else limits[0], limits[1]))
+            assert main(["resume", str(out), "env_steps=2000"]) == 2
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert fault in capsys.readouterr().err and contents(out) == before
 
 
 @pytest.mark.slow

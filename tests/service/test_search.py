@@ -4,17 +4,20 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from copt_service.results import add_evaluation, new_run, score
+from copt.scores import score
+from copt_service.results import add_evaluation, new_run
 from copt_service.search_settings import Asha, Search
 from copt_service.tuning.search import best_settings, candidates, proposals, should_prune
 
 
-def run_with(curve, settings=None, *, status="finished", env="a", expert=None, distance=0.0):
+def run_with(curve, settings=None, *, status="finished", env="a", expert=None, distance=0.0, success=None):
     run = new_run(env=env, method="m", settings=settings or {}, budget=900)
     run.update(status=status, expert_return=expert)
     for step, value in curve:
-        metrics = {"diagnostics/state_distance": distance}
-        add_evaluation(run, {"env_steps": step, "mean_return": value, "wall_s": 0, "metrics": metrics})
+        metrics = {"diagnostics/state_distance": distance, "diagnostics/end_distance": -distance}
+        add_evaluation(
+            run, {"env_steps": step, "mean_return": value, "success_rate": success, "wall_s": 0, "metrics": metrics}
+        )
     return run
 
 
@@ -50,6 +53,25 @@ def test_the_best_settings_have_the_best_mean_score_or_the_least_distance():
     ]
     assert best_settings(Search(space={"x": [1, 2]}), runs) == {"m": {"x": 2}}
     assert best_settings(Search(space={"x": [1, 2]}, metric="state_distance"), runs) == {"m": {"x": 1}}
+
+
+def test_success_decides_where_there_is_any_and_the_return_breaks_its_ties():
+    results = {1: (0.5, 99), 2: (0.8, 10), 3: (0.8, 20)}
+    runs = [run_with([(900, value)], {"x": x}, success=rate) for x, (rate, value) in results.items()]
+    winners = [best_settings(Search(space={"x": [1]}, metric=m), runs)["m"]["x"] for m in ("auto", "Success", "return")]
+    assert winners == [3, 3, 1]
+    assert [should_prune(Search(space={"x": [1]}), Asha(), run, runs, 0) for run in runs] == [True, False, False]
+
+
+def test_without_reward_or_success_the_end_distance_decides():
+    runs = [run_with([(900, 0)], {"x": x}, distance=x) for x in (1, 2)]
+    assert best_settings(Search(space={"x": [1]}), runs) == {"m": {"x": 2}}
+
+
+def test_one_candidates_score_is_never_ranked_against_anothers_return():
+    runs = [run_with([(900, value)], {"x": value}, expert=100) for value in (50, 90)]
+    runs[0]["score"] = None
+    assert best_settings(Search(space={"x": [1]}), runs) == {"m": {"x": 90}}
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from copt import migrations
 from copt.core.policy import Policy
 from copt.methods.learned_reward import LearnedReward
+from copt_service.reports.groups import group_runs
+from copt_service.reports.sources import read_results
+from copt_service.reports.tables import final_scores
 from copt_service.tuning import resume_experiment
 
 FOLDER = Path(__file__).parent / "stored/version1"
@@ -33,4 +37,12 @@ def test_it_resumes_from_its_checkpoint_with_its_own_settings(ray_cluster, mlflo
     assert (after["status"], after["env_steps"]) == ("finished", 200)
     assert after["wall_curve"][:2] == before["wall_curve"]
     [[stored]] = [trial["runs"] for trial in json.loads((out / "settings.json").read_text())["trials"]]
-    assert stored["hyperparameters"] == before["hyperparameters"] | {"early_bias": 0}
+    assert stored["hyperparameters"] == migrations.hyperparameters(before["hyperparameters"])
+    assert stored["hyperparameters"]["early_bias"] == 0
+    assert (results["version"], after["success_curve"], after["used_task_reward"]) == (2, [], False)
+
+
+def test_its_results_give_a_report():
+    [run] = json.loads((FOLDER / "results.json").read_text())["runs"]
+    [row] = final_scores(group_runs(read_results(FOLDER).runs)).rows
+    assert (row[3].value, row[5].value) == (run["mean_return"], run["score"])

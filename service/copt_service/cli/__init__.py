@@ -1,12 +1,18 @@
 """The `copt` command. Each module here adds its subcommands in `register` and imports the heavy parts only to run."""
 
 import argparse
+import errno
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from copt.errors import InputError
+from copt.redaction import redact
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +30,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.handler(args) or 0
     except InputError as error:
-        print(f"copt: {error}", file=sys.stderr)
+        print(redact(f"copt: {error}{_users_frames(error.__cause__)}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            print(f"copt: Cannot write {error.filename or 'a file'}: {error.strerror}. Make room.", file=sys.stderr)
+            return 2
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)  # an environment's error may quote its secrets
+        return 1
+
+
+def _users_frames(cause: BaseException | None) -> str:
+    """Where an environment's own code raised, if that is what bad input came from."""
+    frames = traceback.extract_tb(cause.__traceback__ if cause else None)
+    if not frames or Path(frames[0].filename).parent.name != "envs":
+        return ""
+    return "\n" + "".join(traceback.format_list(frames[1:][-5:])).rstrip()

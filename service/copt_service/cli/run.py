@@ -11,6 +11,9 @@ def register(commands: Any) -> None:
     parser.add_argument("experiment", metavar="EXPERIMENT", help="a YAML file, or a preset such as quickstart")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in seeds=0..4 or resources.runners=2")
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder (default: copt-runs/NAME-DATE-TIME)")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check everything, print the runs, resources and time, and write nothing"
+    )
     parser.set_defaults(handler=run)
 
 
@@ -18,6 +21,10 @@ def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
     from copt_service.experiment import load_experiment
     from copt_service.results import exit_status
-    from copt_service.tuning import run_experiment
+    from copt_service.tuning import preview_experiment, run_experiment
 
-    return exit_status(run_experiment(load_experiment(args.experiment, args.overrides), args.out, started=started))
+    experiment = load_experiment(args.experiment, args.overrides)
+    if args.dry_run:
+        print(preview_experiment(experiment, args.out))
+        return 0
+    return exit_status(run_experiment(experiment, args.out, started=started))

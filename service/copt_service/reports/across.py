@@ -13,7 +13,11 @@ MAX_RIVALS = 16
 
 @dataclass(frozen=True)
 class Comparison:
+    """Variants' last results on the tasks that they share: success rates where a task has them, and else scores."""
+
     tasks: list[str]
+    measure: str
+    """What `scores` are, in words."""
     scores: dict[Variant, list[np.ndarray]]
     """For each variant with a finished run on every one of `tasks`, its seeds' scores on each. Best IQM first."""
     iqm: dict[Variant, Estimate]
@@ -25,15 +29,17 @@ class Comparison:
 
 def compare(groups: list[Group]) -> Comparison | None:
     """Compare on the largest set of tasks that some variant has scores on: averages over unlike sets mean nothing."""
-    scored = by(lambda group: group.variant, (group for group in groups if len(group.scores)))
+    scored = by(lambda group: group.variant, (group for group in groups if len(group.finals(group.scale))))
     if not scored:
         return None
     suites = by(lambda variant: tuple(group.task for group in scored[variant]), scored)
     tasks = max(suites, key=lambda suite: (len(suite), len(suites[suite])))
-    scores = {variant: [group.scores for group in scored[variant]] for variant in suites[tasks]}
+    scores = {variant: [group.finals(group.scale) for group in scored[variant]] for variant in suites[tasks]}
     iqms = {variant: iqm(seeds) for variant, seeds in scores.items()}
     scores = dict(sorted(scores.items(), key=lambda item: -iqms[item[0]].value))
     beats = {(a, b): improvement(scores[a], scores[b]) for a, b in combinations(list(scores)[:MAX_RIVALS], 2)}
     left_out = {group.task for group in groups if group.task not in tasks}
     left_out |= {group.variant.label for group in groups if group.variant not in scores}
-    return Comparison(list(tasks), scores, iqms, beats, sorted(left_out))
+    scales = sorted({group.scale for group in groups if group.task in tasks}, reverse=True)
+    measure = " or ".join(scale.replace("_", " ") for scale in scales)
+    return Comparison(list(tasks), measure, scores, iqms, beats, sorted(left_out))

@@ -12,7 +12,8 @@ from copt_service.reports.figures import aggregates, curves, outcomes
 from copt_service.reports.figures.style import Styles, styles
 from copt_service.reports.formats import Table
 from copt_service.reports.groups import Group, group_runs, leading
-from copt_service.reports.sources import Results, Run
+from copt_service.reports.sources import ExperimentResults, RunResult
+from copt_service.results import METRICS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +36,7 @@ class Chart:
 Sections = dict[str, list[Chart | Table | str]]
 
 
-def contents(experiments: list[Results]) -> tuple[list[str], Sections]:
+def contents(experiments: list[ExperimentResults]) -> tuple[list[str], Sections]:
     """The notes that head the page, and its sections by title."""
     runs = [run for experiment in experiments for run in experiment.runs]
     groups = group_runs(runs)
@@ -48,8 +49,8 @@ def contents(experiments: list[Results]) -> tuple[list[str], Sections]:
     notes = _cautions(experiments, groups)
     if len(best) < len(groups):
         notes.append(
-            f"Curves and comparisons show the best {per_method} settings of each method, chosen by true return, which "
-            "flatters them. The sweep figure and the tables for each task hold all settings."
+            f"Curves and comparisons show the best {per_method} settings of each method, chosen by their results, "
+            "which flatters them. The sweep figure and the tables for each task hold all settings."
         )
     if len(tasks) > MAX_DIAGNOSTIC_PANELS:
         notes.append(
@@ -60,35 +61,56 @@ def contents(experiments: list[Results]) -> tuple[list[str], Sections]:
     sweep = "One point for each run on any task; lines join the means of finished runs at each value."
     return notes, {
         "Learning curves": _learning_curves(drawn, looks),
-        "Final scores": _final_scores(groups, drawn, looks),
-        "Time to 90% of the expert": _time_to_expert(groups, drawn, looks),
+        "Final results": _final_results(groups, drawn, looks),
+        f"Time to {tables.target(groups)}": _time_to_expert(groups, drawn, looks),
         "Across tasks" if len(tasks) > 1 else "Comparison": _across_tasks(best, looks),
-        "Sweep": [Chart("sweep", "Score against each setting", sweep, partial(outcomes.sweep, runs, MAX_PANELS))],
+        "Sweep": [Chart("sweep", "Last result against each setting", sweep, partial(outcomes.sweep, runs, MAX_PANELS))],
         "Diagnostics without the true reward": _diagnostics(runs, diagnosed, looks),
-        "Runs": [tables.unfinished(groups), tables.all_runs(groups)],
+        "Runs": [tables.unfinished(groups), tables.declines(groups), tables.notices(groups), tables.all_runs(groups)],
     }
 
 
-def _cautions(experiments: list[Results], groups: list[Group]) -> list[str]:
+def _cautions(experiments: list[ExperimentResults], groups: list[Group]) -> list[str]:
     runs = [run for group in groups for run in group.runs]
     early = [run for run in runs if not run.complete]
-    unknown = sorted({run.env for run in runs if run.mean_return is not None and not run.expert_return})
-    negative = sorted({run.env for run in runs if (run.expert_return or 0) < 0})
+    by_return = [run for group in groups if group.metric == "return" for run in group.runs]
+    unknown = sorted({run.env for run in by_return if run.mean_return is not None and not run.expert_return})
+    negative = sorted({run.env for run in runs if (run.reference_return or 0) < 0})
+    blind = sorted({group.task for group in groups if group.metric == "end_distance"})
+    rewarded = sorted({run.method for run in runs if run.used_task_reward})
+    worse = len(tables.declines(groups).rows)
     cautions = {
         f"Not in the means: {tables.tally(early)}. Figures mark them with ×; “Runs” gives the causes.": early,
-        "A search used the true return to choose or prune runs, so these results are not reward-free.": any(
+        f"In {worse} of {len(runs)} runs the last policy is clearly worse than an earlier one, which was kept too. "
+        "“Runs” says where.": worse,
+        "A search used true success or return to choose or prune runs, so these results are not reward-free.": any(
             experiment.selected_by_true_return for experiment in experiments
         ),
+        f"Runs of {', '.join(rewarded)} also learned from the environment's own success signal or reward "
+        "(task_weight), so they are not reward-free.": rewarded,
+        "Some runs ended early because they met `stop`. Their last policy was chosen by its evaluations, and mean "
+        "curves hold it level from there on.": any(run.stopped_at is not None for run in runs),
         "Where only one seed finished there is no interval, and a difference may be luck.": any(
             len(group.complete) == 1 for group in groups
         ),
         "Runs that differ in settings, budget or demonstrations, or that repeat a seed, are not pooled. "
         "Their names say how they differ.": any(group.variant.label != group.variant.method for group in groups),
         f"No scores for {', '.join(unknown)}: the demonstrations' return is unknown or zero.": unknown,
+        f"There is neither reward nor success on {', '.join(blind)}. Results there are end distances: how far episodes "
+        "end from where the recordings do, so lower is better.": blind,
         f"The expert's return is negative on {', '.join(negative)}. The score there is 1 + (return − expert) / "
         "|expert|: 0.9 is a return 10% worse than the expert's, and poor policies score far below 0.": negative,
     }
-    return [text for text, applies in cautions.items() if applies]
+    doubts = [f"Doubt about {run.env}: {doubt}" for run in runs for doubt in run.doubts]
+    unscored = {run.env: f"No scores for {run.env}: {run.why_no_score}." for run in runs if run.why_no_score}
+    return [*dict.fromkeys(doubts), *(text for text, applies in cautions.items() if applies), *unscored.values()]
+
+
+def _judged_by(groups: list[Group], metric: str) -> list[Group]:
+    """The groups to draw for `metric`. Returns are drawn beside success rates, but not where there is no reward."""
+    if metric == "return":
+        return [group for group in groups if group.metric != "end_distance"]
+    return [group for group in groups if group.metric == metric]
 
 
 def _learning_curves(drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
@@ -98,22 +120,36 @@ def _learning_curves(drawn: list[Group], looks: Styles) -> list[Chart | Table | 
     )
     timing = "Wall time includes pretraining, and depends on the machine and on what else ran on it."
     return [
-        Chart(f"curves-{clock}", f"Return against {x}", text, partial(curves.learning_curves, drawn, looks, clock))
+        Chart(
+            f"{name}-{clock}",
+            f"{METRICS[metric].capitalize()} against {x}",
+            text,
+            partial(curves.learning_curves, _judged_by(drawn, metric), looks, clock, metric),
+        )
+        for metric, name in (("success_rate", "success"), ("end_distance", "end-distance"), ("return", "curves"))
         for clock, x, text in (("steps", "environment steps", caption), ("minutes", "wall time", timing))
     ]
 
 
-def _final_scores(groups: list[Group], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
-    caption = "The last policy, never the best one seen. A score is this return divided by the expert's."
+def _final_results(groups: list[Group], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
+    def chart(name: str, metric: str, meaning: str) -> Chart:
+        draw = partial(outcomes.final_results, _judged_by(drawn, metric), looks, metric)
+        return Chart(name, f"Final {METRICS[metric]}s", f"The last policy, never the best one seen. {meaning}", draw)
+
     return [
-        Chart("final-returns", "Final returns", caption, partial(outcomes.final_returns, drawn, looks)),
-        tables.score_matrix(groups),
+        chart("final-success", "success_rate", "An episode counts if it succeeds at any step."),
+        chart("final-end-distance", "end_distance", "Lower is better."),
+        chart("final-returns", "return", "A score, where there is one, is this return divided by the expert's."),
+        tables.task_matrix(groups, "success_rate"),
+        tables.task_matrix(groups, "score"),
         tables.final_scores(groups),
     ]
 
 
 def _time_to_expert(groups: list[Group], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
-    caption = "Each run's first evaluation with a score of 0.9. The grey column counts the runs that never got there."
+    caption = (
+        f"Each run's first evaluation at {tables.target(groups)}. The grey column counts those that never got there."
+    )
     charts = [
         Chart(f"{clock}-to-expert", clock.title(), caption, partial(outcomes.times_to_expert, drawn, looks, clock))
         for clock in curves.CLOCKS
@@ -126,11 +162,11 @@ def _across_tasks(groups: list[Group], looks: Styles) -> list[Chart | Table | st
     if comparison is None or (len(comparison.tasks) == 1 and len(comparison.scores) == 1):
         return []
     text = (
-        f"Final scores of finished runs on {', '.join(comparison.tasks)}. Each task weighs the same. Intervals come "
-        "from resampling seeds within each task, and are too narrow with fewer than about five seeds."
+        f"The last {comparison.measure} of each finished run on {', '.join(comparison.tasks)}. Each task weighs the "
+        "same. Intervals come from resampling seeds within each task, and are too narrow with under about five seeds."
     )
     if comparison.left_out:
-        text += f" Left out for want of a score on every task: {', '.join(comparison.left_out)}."
+        text += f" Left out for want of a result on every task: {', '.join(comparison.left_out)}."
     if len(comparison.scores) > MAX_RIVALS:
         text += f" Probabilities of improvement are for the {MAX_RIVALS} highest interquartile means."
     middle = "The mean of the middle half of all runs, with its 95% interval."
@@ -146,7 +182,7 @@ def _across_tasks(groups: list[Group], looks: Styles) -> list[Chart | Table | st
     ]
 
 
-def _diagnostics(runs: list[Run], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
+def _diagnostics(runs: list[RunResult], drawn: list[Group], looks: Styles) -> list[Chart | Table | str]:
     def chart(name: str, title: str, caption: str, y: str, beside: str = "") -> Chart:
         draw = partial(curves.diagnostic_curves, drawn, looks, name, y, beside)
         return Chart(name.replace("_", "-"), title, caption, draw)
@@ -161,6 +197,7 @@ def _diagnostics(runs: list[Run], drawn: list[Group], looks: Styles) -> list[Cha
         tables.diagnostics_overall(found),
         tables.diagnostics_by_task(found),
         chart("policy_reward", "Learned reward on learner and expert data", reward, "Learned reward", "expert_reward"),
+        distance("end_distance", "Distance", "From each episode's last state to the nearest recording's."),
         distance("state_distance", "Distance", "Mean distance to the nearest neighbour, both ways, in scaled inputs."),
         distance(
             "held_out_action_error",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,8 +24,11 @@ VIDEO_SHARE = 0.02
 """Videos may take the allowance, or this share of the longest run's wall time if that is more."""
 
 
-def finish_experiment(out_dir: Path, tracker: Tracker, *, videos: bool = True) -> None:
-    """Write report/ and videos/ and attach them. Whatever goes wrong is one line on stderr, never an exception."""
+def finish_experiment(out_dir: Path, tracker: Tracker, key: Callable[[str], str] = str, *, videos: bool = True) -> None:
+    """Write report/ and videos/ and attach them. Whatever goes wrong is one line on stderr, never an exception.
+
+    `key` gives the tracker's key for a run's name.
+    """
     stop = threading.Event()
     made: dict[str, Path] = {}
     # Filming mostly waits for the drawing process, so it overlaps with the report.
@@ -38,7 +42,7 @@ def finish_experiment(out_dir: Path, tracker: Tracker, *, videos: bool = True) -
             stop.set()
     # Not from the filming thread: a tracker serves one thread at a time.
     for name, path in made.items():
-        tracker.artifact(name, path, "video.gif")
+        tracker.artifact(key(name), path, "video.gif")
 
 
 def _report(out_dir: Path, tracker: Tracker) -> None:

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from copt_service.reports.sources import Run
+from copt.scores import score
+from copt_service.reports.sources import RunResult
 from copt_service.reports.statistics import Estimate, mean
-from copt_service.results import score
+from copt_service.results import headline
 
 TARGET = 0.9
 K = TypeVar("K", bound=Hashable)
@@ -32,39 +33,46 @@ class Group:
 
     task: str
     variant: Variant
-    runs: list[Run] = field(default_factory=list)
+    metric: str
+    """What the task's runs are judged by first: "success_rate", "return", or, with neither, "end_distance"."""
+    runs: list[RunResult] = field(default_factory=list)
 
     @property
-    def complete(self) -> list[Run]:
+    def complete(self) -> list[RunResult]:
         return [run for run in self.runs if run.complete]
 
-    @property
-    def returns(self) -> np.ndarray:
-        return np.array([run.mean_return for run in self.complete], float)
+    def finals(self, metric: str) -> np.ndarray:
+        """Each finished seed's last value. Empty unless all have one, since those that do may be the better ones."""
+        values = [run.final(metric) for run in self.complete]
+        return np.array([] if None in values else values, float)
+
+    def final(self, metric: str) -> Estimate | None:
+        """The mean of `finals`, with its interval."""
+        if not len(values := self.finals(metric)):
+            return None
+        parts = (part for part in mean(values) if part is not None)
+        return Estimate(*(min(1.0, max(0.0, part)) if metric == "success_rate" else part for part in parts))
 
     @property
-    def scores(self) -> np.ndarray:
-        return np.array([run.score for run in self.complete if run.score is not None], float)
+    def scale(self) -> str:
+        """The figure by which tasks are compared, on which 1 is as good as the demonstrations or better."""
+        return "success_rate" if self.metric == "success_rate" else "score"
 
     @property
     def expert_returns(self) -> set[float]:
+        """The levels that this group's returns may be compared with."""
+        if any(run.why_no_score for run in self.runs):
+            return set()
         return {run.expert_return for run in self.runs if run.expert_return is not None}
 
-    @property
-    def final_return(self) -> Estimate | None:
-        return mean(self.returns) if len(self.returns) else None
-
-    @property
-    def final_score(self) -> Estimate | None:
-        return mean(self.scores) if len(self.scores) else None
-
     def times_to_target(self, clock: str) -> list[float]:
-        """Per evaluated run, the time of its first evaluation at 90% of the expert; infinity if it never got there."""
-        return [
-            next((x for x, y in points if (score(y, run.expert_return) or 0) >= TARGET - 1e-12), math.inf)
-            for run in self.runs
-            if run.expert_return and (points := run.evaluations(clock))
-        ]
+        """Per evaluated run, the time of its first success rate, or else score, of 0.9; infinity if it had none."""
+        if self.metric == "success_rate":
+            curves = [run.evaluations(clock, "success_rate") for run in self.runs]
+        else:
+            scored = [run for run in self.runs if run.expert_return and self.expert_returns]
+            curves = [[(x, score(y, run.expert_return) or 0) for x, y in run.evaluations(clock)] for run in scored]
+        return [next((x for x, y in curve if y >= TARGET - 1e-12), math.inf) for curve in curves if curve]
 
 
 def by(key: Callable[[T], K], items: Iterable[T]) -> dict[K, list[T]]:
@@ -75,36 +83,47 @@ def by(key: Callable[[T], K], items: Iterable[T]) -> dict[K, list[T]]:
     return dict(parts)
 
 
-def group_runs(runs: list[Run]) -> list[Group]:
+def task_metric(runs: list[RunResult]) -> str:
+    """What one task's runs are judged by. A file from another tool may give a success rate without a curve."""
+    evaluated = [run for run in runs if run.evaluated]
+    if evaluated and all(run.success_rate is not None for run in evaluated):
+        return "success_rate"
+    return "end_distance" if headline([vars(run) for run in evaluated]) == "end_distance" else "return"
+
+
+def group_runs(runs: list[RunResult]) -> list[Group]:
     """Groups in the order of task and label. A seed that comes again is no new sample, so it starts another group."""
     apart = _differences(runs)
     # Three digits read best, but must not make two settings look like one.
     labels = [_label(run.method, values, ".3g") for run, values in zip(runs, apart, strict=True)]
     exact = [_label(run.method, values, "") for run, values in zip(runs, apart, strict=True)]
     groups: dict[tuple[str, Variant], Group] = {}
+    metrics = {env: task_metric(own) for env, own in by(lambda run: run.env, runs).items()}
     seen: Counter[tuple[str, str, int]] = Counter()
     for run, label in zip(runs, labels if len(set(labels)) == len(set(exact)) else exact, strict=True):
         seen[run.env, label, run.seed] += 1
         repeat = seen[run.env, label, run.seed]
         key = run.env, Variant(run.method, label if repeat == 1 else f"{label} [repeat {repeat}]")
-        groups.setdefault(key, Group(*key)).runs.append(run)
+        groups.setdefault(key, Group(*key, metrics[run.env])).runs.append(run)
     return [groups[key] for key in sorted(groups)]
 
 
-def _differences(runs: list[Run]) -> list[dict[str, Any]]:
+def _differences(runs: list[RunResult]) -> list[dict[str, Any]]:
     """For each run, its values of the conditions that differ within some task."""
     sets = by(lambda run: (run.env, run.num_demos), runs)
     demo_sets = {key: list(dict.fromkeys(filter(None, map(_demos, part)))) for key, part in sets.items()}
 
-    def setup(run: Run) -> dict[str, Any]:
+    def setup(run: RunResult) -> dict[str, Any]:
         # A number, not the hash, so that the first set of one task lines up with the first of another.
         demo_set = (demos := _demos(run)) and demo_sets[run.env, run.num_demos].index(demos) + 1
-        used = {"env_steps": not run.offline and run.budget, "num_demos": run.num_demos, "demo set": demo_set}
+        budget = run.budget or (run.status == "finished" and run.env_steps)
+        used = {"env_steps": not run.offline and budget, "num_demos": run.num_demos, "demo set": demo_set}
         return run.env_spec | {key: value for key, value in used.items() if value}
 
-    def tuning(run: Run) -> dict[str, Any]:
+    def tuning(run: RunResult) -> dict[str, Any]:
         swept = {key.rpartition(".")[2]: value for key, value in run.settings.items()}
-        return {**run.hyperparameters, **(swept if len(swept) == len(run.settings) else run.settings)}
+        start_and_stop = {"init": run.init_hash and run.init_hash[:6], "stop": run.stop}
+        return {**start_and_stop, **run.hyperparameters, **(swept if len(swept) == len(run.settings) else run.settings)}
 
     shared = set().union(*(_varying(map(setup, part)) for part in by(lambda run: run.env, runs).values()))
     own: dict[str, set[str]] = defaultdict(set)
@@ -118,7 +137,7 @@ def _differences(runs: list[Run]) -> list[dict[str, Any]]:
     ]
 
 
-def _demos(run: Run) -> str | float | None:
+def _demos(run: RunResult) -> str | float | None:
     """What identifies a run's demonstrations. Without a hash, another expert return means other demonstrations."""
     return run.demos_hash if "demos_hash" in run.model_fields_set else run.expert_return
 
@@ -136,12 +155,18 @@ def _label(method: str, values: dict[str, Any], digits: str) -> str:
     return f"{method} ({', '.join(words)})" if words else method
 
 
+def _merit(group: Group) -> list[float]:
+    """The mean of the group's headline figure, with more being better, and then its mean return."""
+    finals = [group.finals(group.metric) * (-1 if group.metric == "end_distance" else 1), group.finals("return")]
+    return [values.mean() if len(values) else -math.inf for values in finals]
+
+
 def leading(groups: list[Group], per_method: int) -> list[Group]:
-    """The groups of each method's best variants by final return, so that a large sweep still gives legible figures."""
+    """The groups of each method's best variants by last results, so that a large sweep still gives legible figures."""
     tasks = by(lambda group: group.task, groups)
     standing: dict[Variant, float] = defaultdict(float)
     for rivals in tasks.values():
-        ranked = sorted(rivals, key=lambda group: group.returns.mean() if group.complete else -math.inf)
+        ranked = sorted(rivals, key=_merit)
         for place, group in enumerate(ranked, 1):
             standing[group.variant] += place / len(ranked)
     methods = by(lambda variant: variant.method, sorted(standing, key=lambda variant: -standing[variant]))

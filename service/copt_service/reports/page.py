@@ -15,13 +15,13 @@ from copt.errors import InputError
 from copt_service.reports.contents import Chart, contents
 from copt_service.reports.figures.layout import DPI, theme
 from copt_service.reports.formats import Table
-from copt_service.reports.sources import Results
+from copt_service.reports.sources import ExperimentResults
 from copt_service.reports.tables import tally
 
 SCREEN_DPI = 104
 
 
-def write_page(experiments: list[Results], out: Path, notes: Sequence[str] = (), processes: int = 1) -> Path:
+def write_page(experiments: list[ExperimentResults], out: Path, notes: Sequence[str] = (), processes: int = 1) -> Path:
     """Several `processes` draw the figures side by side. They may be forked, so a caller with threads keeps to one."""
     runs = [run for experiment in experiments for run in experiment.runs]
     if not runs:
@@ -81,5 +81,6 @@ def _write_chart(chart: Chart, folder: Path) -> dict[str, Any] | None:
         if (figure := chart.draw()) is None:
             return None
         figure.savefig(png, dpi=DPI, pil_kwargs={"compress_level": 3})
+        figure.set_layout_engine("none")  # the layout that was just worked out holds for the PDF too
         figure.savefig(pdf, metadata={"CreationDate": None})
     return {"png": base64.b64encode(png.read_bytes()).decode(), "width": round(figure.get_figwidth() * SCREEN_DPI)}

@@ -1,131 +1,74 @@
 """One experiment from its plan to its summary: experts first, if any are to be trained, and then the Tune run."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
 from pathlib import Path
 from threading import Event
-from typing import Self
 
 from copt.core.policy import Policy
 from copt.demos.record import record_demos
-from copt.errors import InputError
-from copt_service import results
-from copt_service.experiment import Experiment
-from copt_service.progress import Progress
+from copt_service.display import Display
+from copt_service.output import unwritable
 from copt_service.quiet_tune import run_quietly
-from copt_service.results import Results, Run, is_over, read_versioned
+from copt_service.results import Results, RunEntry
 from copt_service.tuning.checkpoints import Checkpoints
 from copt_service.tuning.monitor import Abandoned, Monitor, Queue
-from copt_service.tuning.plan import (
-    Plan,
-    TrialPlan,
-    expected_trials,
-    expert_experiments,
-    first_drafts,
-    pack,
-    prepare_tasks,
-    proposed_drafts,
-)
+from copt_service.tuning.plan import Launch, expected_trials, expert_experiments, pack, planned, proposed_drafts
+from copt_service.tuning.prints import Prints, first_lines_only
 from copt_service.tuning.recorder import Recorder
-from copt_service.tuning.resources import Cluster, fits
-from copt_service.tuning.storage import Folder, check_writable
+from copt_service.tuning.resuming import resumed, separate
+from copt_service.tuning.storage import Folder
+from copt_service.tuning.stored import Home, TrialPlan
 from copt_service.tuning.tasks import Prepared
-from copt_service.tuning.trial import ImitationTrial, Job
-from copt_service.yaml_input import validated
+from copt_service.tuning.trial import ImitationTrial, TrialConfig
 
 OnResults = Callable[[Path], None] | None
-MOST_PENDING = 200
 
 
-@dataclass
 class Driver:
-    """Making one does every check that can end in InputError, and writes nothing to the output folder."""
+    """Carries out a launch. `moved` is as in `resume_experiment`, and holds for the experts' folders too."""
 
-    plan: Plan
-    tasks: dict[str, Prepared]
-    cluster: Cluster
-    runs: list[Run] = field(default_factory=list)
-
-    @classmethod
-    def planned(cls, experiment: Experiment) -> Self:
-        tasks = prepare_tasks(experiment)
-        cluster = Cluster.survey(experiment.resources)
-        drafts = first_drafts(experiment, tasks, cluster.device(experiment.resources))
-        plan = Plan(experiment=experiment, trials=pack(experiment, drafts, cluster))
-        if experiment.checkpoints.path:
-            check_writable(plan.store(Path()))
-        return cls(plan, {task.task.name: task for task in tasks}, cluster)
-
-    @classmethod
-    def resumed(cls, out: Path, experiment: Experiment) -> Self:
-        """`experiment` is the stored one after the overrides."""
-        plan = validated(Plan, read_versioned(out / "settings.json", 1))
-        before, plan.experiment = plan.experiment, experiment
-        runs = read_versioned(file, results.VERSION)["runs"] if (file := out / "results.json").exists() else []
-        tasks = {task.task.name: task for task in prepare_tasks(experiment, out)}
-        driver = cls(plan, tasks, Cluster.survey(experiment.resources), runs)
-        if experiment.checkpoints.path:
-            check_writable(plan.store(out))
-        by_name = {run["name"]: run for run in runs}
-        resized = (before.resources, before.evaluation) != (experiment.resources, experiment.evaluation)
-        for trial in plan.trials:
-            own = [by_name[run.name] for run in trial.runs if run.name in by_name]
-            trial.env_steps = tasks[trial.task].task.env_steps * trial.interacts
-            if trial.env_steps < (taken := max((run["env_steps"] for run in own), default=0)):
-                raise InputError(f"{trial.name} has already taken {taken:,} steps. Set env_steps to that or more.")
-            extended = any(run["status"] == "finished" and run["env_steps"] < trial.env_steps for run in own)
-            if extended or not own or not all(map(is_over, own)):
-                driver._check_can_continue(out, trial, own)
-                driver._refit(trial, resized)
-        return driver
-
-    def _check_can_continue(self, out: Path, trial: TrialPlan, runs: list[Run]) -> None:
-        task, store = self.tasks[trial.task], self.plan.store(out)
-        if any(run["demos_hash"] not in (None, task.digest) for run in runs):
-            raise InputError(f"The demonstrations of {trial.name} have changed. Restore {out / task.file}.")
-        had_one = any(run["checkpoint_steps"] is not None or run["status"] == "finished" for run in runs)
-        if had_one and not Checkpoints(store, trial.name).names():
-            raise InputError(
-                f"{trial.name} has no checkpoint in {store}. Restore it there, give checkpoints.path=WHERE, "
-                "or start a new experiment."
-            )
-
-    def _refit(self, trial: TrialPlan, resized: bool) -> None:
-        """Keep the trial's resources, on which exact resuming depends, unless they were changed or no longer fit."""
-        experiment, runs = self.plan.experiment, len(trial.runs)
-        if not resized and fits(trial.layout.bundles(), self.cluster.nodes):
-            return
-        layout = self.cluster.layout(experiment, trials=len(self.plan.trials), runs=runs, interacts=trial.interacts)
-        if trial.interacts and layout.envs_per_run(runs) != (envs := trial.layout.envs_per_run(runs)):
-            raise InputError(
-                f"{trial.name} began with {envs} environments a run, and these resources give it "
-                f"{layout.envs_per_run(runs)}. Keep resources.runners times resources.envs_per_runner as it was."
-            )
-        self.cluster.check_fit(layout, experiment.resources)
-        trial.layout = layout
+    def __init__(self, launch: Launch, *, moved: bool = False) -> None:
+        self.launch, self.moved = launch, moved
+        self.plan, self.tasks, self.cluster, self.runs = launch.plan, launch.tasks, launch.cluster, launch.runs
 
     def run(self, out: Path, stop: Event, started: float, on_results: OnResults = None) -> Results:
-        progress = Progress(self.runs, started)
-        recorder = Recorder(out, self.plan, self.runs, progress, on_results)
+        """Train whatever is left to train, until `stop` is set, and return what results.json then holds."""
+        display = Display(self.runs, started)
+        try:
+            recorder = self._open(out, display, on_results)
+        except OSError as error:
+            raise unwritable(out, error) from None
         complete = False
         try:
-            for task in self.tasks.values():
-                task.store(out)
-            recorder.write_settings()
             self._enter(recorder, self.plan.trials)
-            progress.announce(self.plan.experiment.name, out, [str(trial.layout) for trial in self.plan.trials])
+            display.announce(self.plan.experiment.name, out, [str(trial.layout) for trial in self.plan.trials])
+            if self.launch.is_copy:
+                display.say("This folder may be a copy, so it now has checkpoints and MLflow runs of its own.")
             for name, task in self.tasks.items():
                 for notice in task.notices:
-                    progress.say(f"{name}: {notice}")
+                    display.say(f"{name}: {notice}")
             self._train_experts(recorder, stop)
-            with progress, suppress(Abandoned):
-                self._tune(recorder, stop)
+            with display, closing(Prints(out, display.event)) as prints, suppress(Abandoned):
+                self._tune(recorder, prints, stop)
             complete = True
         finally:
             recorder.close(stopped=stop.is_set(), complete=complete)
-        progress.summarise(recorder.results, out)
+        display.summarise(recorder.results, out)
         return recorder.results
+
+    def _open(self, out: Path, display: Display, on_results: OnResults) -> Recorder:
+        """Write what the trials need. Until settings.json says that a copy is at home, it is parted again."""
+        for task in self.tasks.values():
+            task.store(out)
+        if self.launch.is_copy:
+            separate(self.launch, out)
+        try:
+            self.plan.keep_secrets()
+        except OSError as error:
+            display.say(f"Could not keep the experiment's secrets ({error}). Resuming will ask for them.")
+        self.plan.home = Home.of(out)
+        return Recorder(out, self.launch, display, on_results)
 
     def _enter(self, recorder: Recorder, trials: list[TrialPlan]) -> None:
         for trial in trials:
@@ -139,36 +82,43 @@ class Driver:
             if stop.is_set() or not (tasks := [task for task in tasks if task.episodes and task.digest is None]):
                 continue
             out = recorder.out / ("experts" if number == 1 else f"experts-{number}")
-            driver = Driver.resumed(out, experiment) if (out / "settings.json").exists() else Driver.planned(experiment)
-            runs = driver.run(out, stop, recorder.progress.started, lambda _: recorder.announce())["runs"]
+            begun = (out / "settings.json").exists()
+            driver = Driver(resumed(out, experiment, moved=self.moved) if begun else planned(experiment))
+            out.mkdir(exist_ok=True)
+            runs = driver.run(out, stop, recorder.display.started, lambda _: recorder.announce())["runs"]
             for task in tasks:
                 own = [run for run in runs if run["env"] == task.task.label]
                 if all(run["status"] in ("finished", "failed") for run in own):
                     self._record(recorder, task, own, out)
 
-    def _record(self, recorder: Recorder, task: Prepared, experts: list[Run], folder: Path) -> None:
+    def _record(self, recorder: Recorder, task: Prepared, experts: list[RunEntry], folder: Path) -> None:
         trials = [trial for trial in self.plan.trials if trial.task == task.task.name and trial.num_demos]
         if not (finished := [run for run in experts if run["status"] == "finished"]):
             runs = [run for trial in trials for run in recorder.open_runs(trial)]
             recorder.end(runs, "failed", f"Its expert failed: {experts[0]['error']}")
             return
-        best = max(finished, key=lambda run: run["mean_return"])
-        task.adopt(record_demos(Policy.load(folder / best["policy"]).act, task.task.spec, task.episodes or 1))
+        best = max(finished, key=lambda run: (run["success_rate"] or 0, run["mean_return"] or 0))
+        with first_lines_only():
+            task.adopt(record_demos(Policy.load(folder / best["policy"]).act, task.task.spec, task.episodes or 1))
         task.store(recorder.out)
-        recorder.progress.say(f"Recorded {task.episodes} episodes of {best['name']}: return {task.expert_return:.1f}.")
+        earned = "" if task.expert_return is None else f": return {task.expert_return:.1f}"
+        recorder.display.say(f"Recorded {task.episodes} episodes of {best['name']}{earned}.")
         self._enter(recorder, trials)
 
-    def _tune(self, recorder: Recorder, stop: Event) -> None:
+    def _tune(self, recorder: Recorder, prints: Prints, stop: Event) -> None:
         experiment, out = self.plan.experiment, recorder.out
         resources, store = experiment.resources, self.plan.store(out)
 
-        def jobs(trials: list[TrialPlan]) -> list[Job]:
+        def configs(trials: list[TrialPlan]) -> list[TrialConfig]:
             return [
-                Job(
+                TrialConfig(
                     plan=trial,
                     spec=self.tasks[trial.task].task.spec,
                     demos=self.tasks[trial.task].file if trial.num_demos else None,
+                    init=self.tasks[trial.task].init_folder if self.tasks[trial.task].init else None,
+                    stop=experiment.stop_rule,
                     out=Folder(out),
+                    prints=prints.inbox,
                     checkpoints=Checkpoints(store, trial.name),
                     checkpointing=experiment.checkpoints,
                     eval_episodes=experiment.evaluation.episodes,
@@ -178,27 +128,25 @@ class Driver:
                 if any(run["status"] == "pending" for run in recorder.of(trial))
             ]
 
-        def proposed() -> list[Job]:
+        def proposed() -> list[TrialConfig]:
             ready = [task for task in self.tasks.values() if task.digest or not task.episodes]
             drafts = proposed_drafts(experiment, ready, self.runs, self.cluster.device(resources))
-            if trials := pack(experiment, drafts, self.cluster):
+            if trials := pack(experiment, drafts, self.cluster, taken=recorder.runs):
                 self.plan.trials += trials
-                recorder.write_settings()
+                self.plan.write(out)
                 self._enter(recorder, trials)
-            return jobs(trials)
+            return configs(trials)
 
-        if stop.is_set() or not (first := jobs(self.plan.trials) or proposed()):
+        if stop.is_set() or not (first := configs(self.plan.trials) or proposed()):
             return
         adaptive = experiment.search is not None and experiment.search.algorithm == "optuna"
-        # Every waiting trial is demand for an autoscaler, but Optuna should choose as late as it can.
-        pending = 1 if adaptive else MOST_PENDING if self.cluster.autoscaling else int(self.cluster.total("CPU")) + 1
         run_quietly(
             ImitationTrial,
             search_alg=Queue(first, proposed, stop),
             num_samples=-1,
-            callbacks=[Monitor(recorder, stop)],
+            callbacks=[Monitor(recorder, prints, stop)],
             max_failures=resources.retries,
             max_concurrent_trials=resources.max_concurrent or (expected_trials(experiment, len(first)) * adaptive),
-            max_pending=min(pending, MOST_PENDING),
+            max_pending=200 if self.cluster.autoscaling else 1 if adaptive else int(self.cluster.total("CPU")) + 1,
             reuse_actors=True,
         )

@@ -14,11 +14,12 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
-from copt_service.tuning.plan import TrialPlan
+from copt_service.tuning.prints import Prints
 from copt_service.tuning.recorder import Recorder
 from copt_service.tuning.resources import fits, live_nodes
 from copt_service.tuning.search import should_prune
-from copt_service.tuning.trial import Job, Report, cause_of
+from copt_service.tuning.stored import TrialPlan
+from copt_service.tuning.trial import StepReport, TrialConfig, cause_of
 
 WAIT_S = 1800.0
 """How long to wait for nodes, unless `resources.wait_s` says otherwise."""
@@ -33,14 +34,14 @@ class Abandoned(Exception):
 class Queue(Searcher):
     """The planned trials in order, and then whatever `more` comes up with."""
 
-    def __init__(self, jobs: list[Job], more: Callable[[], list[Job]], stop: Event) -> None:
+    def __init__(self, configs: list[TrialConfig], more: Callable[[], list[TrialConfig]], stop: Event) -> None:
         super().__init__()
-        self.jobs, self.more, self.stop = deque(jobs), more, stop
+        self.configs, self.more, self.stop = deque(configs), more, stop
 
     def suggest(self, trial_id: str) -> Any:
-        if not self.jobs and not self.stop.is_set():
-            self.jobs.extend(self.more())
-        return {"job": self.jobs.popleft()} if self.jobs and not self.stop.is_set() else Searcher.FINISHED
+        if not self.configs and not self.stop.is_set():
+            self.configs.extend(self.more())
+        return {"trial": self.configs.popleft()} if self.configs and not self.stop.is_set() else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """Nothing: `more` reads the results."""
@@ -59,17 +60,21 @@ class _Attempt:
 
 
 def _plan(trial: Trial) -> TrialPlan:
-    return trial.config["job"].plan
+    return trial.config["trial"].plan
 
 
 class Monitor(tune.Callback):
-    def __init__(self, recorder: Recorder, stop: Event) -> None:
-        self.recorder, self.progress, self.stop = recorder, recorder.progress, stop
+    """Passes each trial's reports on, halts trials that are stopped or pruned, and restarts those that stall."""
+
+    def __init__(self, recorder: Recorder, prints: Prints, stop: Event) -> None:
+        self.prints = prints
+        self.recorder, self.display, self.stop = recorder, recorder.display, stop
         self.experiment = recorder.plan.experiment
         self.running: dict[str, _Attempt] = {}
         self.busy_at = self.fitted_at = self.looked_at = time.monotonic()
         self.reminded_at = -REMINDER_S
         self.told_of_stop = False
+        self.said: set[tuple[str, str]] = set()  # or every seed would repeat its task's notices
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self.running[trial.trial_id] = attempt = _Attempt(trial.temporary_state.ray_actor)
@@ -79,32 +84,35 @@ class Monitor(tune.Callback):
             self.recorder.start(_plan(trial))
 
     def on_trial_result(self, iteration: int, trials: list[Trial], trial: Trial, result: Any, **info: Any) -> None:
-        report: Report = result.pop("report")
+        report: StepReport = result.pop("report")
         plan, attempt, recorder = _plan(trial), self.running[trial.trial_id], self.recorder
         if report.counters != attempt.position:
             attempt.position, attempt.moved_at = report.counters, time.monotonic()
         if recorder.results["startup_s"] is None:
-            recorder.results["startup_s"] = self.progress.since_command_s()
-        for notice in report.notices:
-            self.progress.say(f"{plan.name}: {notice}")
+            recorder.results["startup_s"] = self.display.since_command_s()
+        decisions = [notice for notice in report.decisions if (plan.task, notice) not in self.said]
+        self.said.update((plan.task, notice) for notice in decisions)
+        for notice in (*report.notices, *decisions):
+            self.display.say(f"{plan.name}: {notice}")
         first = recorder.of(plan)[0]
         judged = first["curve"][-1][0] if first["curve"] else 0
         recorder.update(plan, report)
         running = [run for run in recorder.of(plan) if run["status"] == "running"]
         if report.ending:
             del self.running[trial.trial_id]
-            self.progress.forget(plan.name)
+            self.prints.ended(plan.name, badly=any(run["error"] for run in recorder.of(plan)) or bool(report.error))
+            self.display.forget(plan.name)
             status = attempt.halted_as if report.ending == "halted" else report.ending
-            recorder.end(running, status or "stopped", report.error)
+            recorder.end(running, status or "stopped", report.error, report.traceback)
             return
         if running and (report.counters or not report.checkpointed):
-            self.progress.show(plan.name, running, report.phase, report.counters.get("pretrain_updates", 0))
+            self.display.show(plan.name, running, report.phase, report.counters.get("pretrain_updates", 0))
         search = self.experiment.search
         if search and search.asha and should_prune(search, search.asha, first, recorder.results["runs"], judged):
             self._halt(attempt, "pruned")
 
     def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self.progress.say(f"{_plan(trial).name}: {self._crash(trial)} Restarting from the last checkpoint, if any.")
+        self.display.say(f"{_plan(trial).name}: {self._crash(trial)} Restarting from the last checkpoint, if any.")
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self.recorder.end(self.recorder.open_runs(_plan(trial)), "failed", self._crash(trial))
@@ -113,7 +121,7 @@ class Monitor(tune.Callback):
         now = time.monotonic()
         if self.stop.is_set():
             if not self.told_of_stop:
-                self.progress.say("Stopping after a last checkpoint. Press Ctrl-C again to leave without one.")
+                self.display.say("Stopping after a last checkpoint. Another Ctrl-C or SIGTERM leaves without one.")
                 self.told_of_stop = True
             if not self.running:
                 raise Abandoned
@@ -128,8 +136,9 @@ class Monitor(tune.Callback):
         elif now - max(self.busy_at, self.looked_at) > QUIET_S:
             self.looked_at = now
             self._explain_wait([_plan(trial) for trial in trials if trial.status == Trial.PENDING], now)
+        self.prints.poll()
         self.recorder.write()
-        self.progress.refresh()
+        self.display.refresh()
 
     def _halt(self, attempt: _Attempt, status: str) -> None:
         if attempt.halted_as is None:
@@ -139,7 +148,8 @@ class Monitor(tune.Callback):
     def _crash(self, trial: Trial) -> str:
         """Forget a trial whose process has failed, and say why it did."""
         attempt = self.running.pop(trial.trial_id, None)
-        self.progress.forget(_plan(trial).name)
+        self.display.forget(_plan(trial).name)
+        self.prints.ended(_plan(trial).name, badly=True)
         if attempt and attempt.stalled:
             return (
                 f"No progress for {self.experiment.resources.stall_s:g} s: the environment or a runner yields nothing. "
@@ -171,4 +181,4 @@ class Monitor(tune.Callback):
             message = f"Waiting up to {patience:g} s for the cluster to grow: a trial needs {waiting[0].layout}."
         if now - self.reminded_at >= REMINDER_S:
             self.reminded_at = now
-            self.progress.say(message)
+            self.display.say(message)

@@ -1,74 +1,46 @@
-"""From an experiment to its runs, and from runs to trials. The plan is stored as settings.json."""
+"""From an experiment to its runs, and from runs to trials."""
 
 import math
-import secrets
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice, product
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, Field, field_validator
+from typing import Any
 
 from copt.core.method import Method
+from copt.envs import fingerprint
 from copt.errors import InputError, unknown
 from copt.methods import build_method, hyperparameters
+from copt.training.parallel import build_for_envs
+from copt.training.plan import Plan, Run
 from copt_service.experiment import Experiment
-from copt_service.output import file_safe
-from copt_service.results import Run
+from copt_service.output import DistinctNames, readable
+from copt_service.results import RunEntry
+from copt_service.tuning.prints import first_lines_only
 from copt_service.tuning.resources import Cluster, Layout
 from copt_service.tuning.search import Candidate, by_candidate, candidates, proposals
-from copt_service.tuning.storage import Folder, Store, open_store
+from copt_service.tuning.storage import check_writable
+from copt_service.tuning.stored import ExperimentPlan, RunPlan, TaskRecord, TrialPlan
+from copt_service.tuning.targets import check_targets
 from copt_service.tuning.tasks import Prepared, prepare
 
 MAX_RUNS = 20_000
 OPTUNA_CANDIDATES_AT_ONCE = 8  # more at once would be a random search
-FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 
 
-class RunPlan(BaseModel):
-    name: FileName
-    method: str
-    seed: int
-    settings: dict[str, Any]
-    """The swept values."""
-    hyperparameters: dict[str, Any]
-    """All of them, so that resuming does not depend on a later version's defaults."""
+@dataclass
+class Launch:
+    """An experiment that has passed every check, and is ready to start or to carry on."""
 
-    @field_validator("hyperparameters")
-    @classmethod
-    def _as_trained(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """A hyperparameter that is newer than the file takes the value that leaves training as it was."""
-        return {"early_bias": 0.0} | stored
-
-
-class TrialPlan(BaseModel):
-    """One Tune trial: a run, or a stack of them."""
-
-    name: FileName
-    task: str
-    num_demos: int | None
-    env_steps: int
-    """The budget; 0 for a method that does not interact."""
-    interacts: bool
-    eval_every: int
-    layout: Layout
-    runs: list[RunPlan] = Field(min_length=1)
-
-
-class Plan(BaseModel):
-    version: Literal[1] = 1
-    id: FileName = Field(default_factory=lambda: secrets.token_hex(6))
-    """Tells this experiment's checkpoints from others' under the same `checkpoints.path`."""
-    experiment: Experiment
-    trials: list[TrialPlan]
-
-    def store(self, out: Path) -> Store:
-        """Where the checkpoints go."""
-        path = self.experiment.checkpoints.path
-        return open_store(path, f"{file_safe(self.experiment.name)}-{self.id}") if path else Folder(out / "checkpoints")
+    plan: ExperimentPlan
+    tasks: dict[str, Prepared]
+    cluster: Cluster
+    runs: list[RunEntry] = field(default_factory=list)
+    """What results.json holds so far."""
+    is_copy: bool = False
+    """Whether its folder is a copy of another, from whose checkpoints and MLflow runs it must be parted."""
 
 
 @dataclass(frozen=True)
@@ -79,20 +51,23 @@ class Draft:
     method: Method
     task: Prepared
     num_demos: int | None
+    for_envs: Callable[[int], Method]
+    """The method as it is for so many environments a run, which only the trial's resources decide."""
 
     @property
     def size(self) -> int:
         return self.method.bytes_per_run(self.task.spaces, self.task.task.env_steps)
 
 
-def method_of(experiment: Experiment, name: str, candidate: Candidate, device: str = "cpu") -> Method:
+def method_of(experiment: Experiment, name: str, candidate: Candidate, device: str = "cpu", envs: int = 1) -> Method:
     """Later values win: shared hyperparameters, `pretrain_steps`, the method's own section, the search's."""
     shared = {key: value for key, value in experiment.hyperparameters.items() if not isinstance(value, dict)}
     if experiment.pretrain_steps is not None:
         shared["pretrain_steps"] = experiment.pretrain_steps
     known = hyperparameters(name)
     own: Any = experiment.hyperparameters.get(name, {})
-    return build_method(name, {k: v for k, v in shared.items() if k in known} | own | candidate, device=device)
+    given = {key: value for key, value in shared.items() if key in known} | own | candidate
+    return build_for_envs(name, given, device=device, envs=envs)
 
 
 def searched(experiment: Experiment, method: str) -> list[str]:
@@ -121,12 +96,32 @@ def check_methods(experiment: Experiment) -> list[Method]:
     return [method_of(experiment, name, {}) for name in experiment.method]
 
 
-def prepare_tasks(experiment: Experiment, out: Path | None = None) -> list[Prepared]:
-    """Every check that needs no cluster, the quick ones first."""
-    needs_demos = any(method.needs_demos for method in check_methods(experiment))
+def planned(experiment: Experiment, *, dry: bool = False) -> Launch:
+    """A new experiment's trials on the running Ray. Unless `dry`, the store for checkpoints is tried by writing."""
+    tasks = prepare_tasks(experiment)
+    cluster = Cluster.survey(experiment.resources)
+    check_drafts(drafts := first_drafts(experiment, tasks, cluster.device(experiment.resources)))
+    records = [TaskRecord(name=task.task.name, stem=task.task.stem, fingerprint=task.fingerprint) for task in tasks]
+    plan = ExperimentPlan(experiment=experiment, tasks=records, trials=pack(experiment, drafts, cluster))
+    if experiment.checkpoints.path:
+        check_writable(plan.store(Path()), dry=dry)
+    return Launch(plan, {task.task.name: task for task in tasks}, cluster)
+
+
+def prepare_tasks(
+    experiment: Experiment, out: Path | None = None, stems: Mapping[str, str] | None = None
+) -> list[Prepared]:
+    """Every check that needs no cluster, the quick ones first. On resuming, `stems` name the files in `out`."""
+    needs_demos = [method.needs_demos for method in check_methods(experiment)]
     for experts in expert_experiments(experiment):
         first_drafts(experts, prepare_tasks(experts), "cpu")
-    return [prepare(task, needs_demos=needs_demos, out=out) for task in experiment.each_task()]
+    tasks = [replace(task, stem=(stems or {}).get(task.name, task.stem)) for task in experiment.each_task()]
+    with first_lines_only():
+        prepared = [prepare(task, needs_demos=any(needs_demos), out=out) for task in tasks]
+        for task in prepared:
+            check_targets(experiment, task, imitates=all(needs_demos))
+            task.fingerprint = fingerprint(task.task.spec)
+    return prepared
 
 
 def expert_experiments(experiment: Experiment) -> list[Experiment]:
@@ -140,8 +135,9 @@ def expert_experiments(experiment: Experiment) -> list[Experiment]:
             group = groups.setdefault(repr(alike), alike | {"env": [], "tasks": {}})
             group["env"].append(env)
             group["tasks"][task.name] = {"env_steps": expert.env_steps}
-    shared = experiment.model_dump(include={"resources", "checkpoints", "stack", "code"})
+    shared = experiment.model_dump(include={"resources", "stack", "code"})
     shared |= {"evaluation": experiment.evaluation.model_dump(exclude={"every"}), "report": False}
+    shared["checkpoints"] = experiment.checkpoints
     return [Experiment(name=f"{experiment.name[:190]}-experts", **shared, **group) for group in groups.values()]
 
 
@@ -149,9 +145,15 @@ def draft(
     experiment: Experiment, tasks: Iterable[Prepared], name: str, number: int, candidate: Candidate, device: str
 ) -> list[Draft]:
     """The runs of one method with the search's candidate `number`: every task, count of demonstrations and seed."""
-    method = method_of(experiment, name, candidate, device)
-    resolved, drafts = method.settings(), []
+
+    def method_for(task: Prepared, envs: int) -> Method:
+        return method_of(experiment, name, candidate, device, envs)
+
+    drafts = []
     for task in tasks:
+        for_envs = cache(partial(method_for, task))
+        method = for_envs(1)
+        resolved = method.settings()
         try:
             method.check(task.spaces, task.has_states)
         except InputError as error:
@@ -159,7 +161,7 @@ def draft(
         counts: list[Any] = (task.task.num_demos or [task.episodes]) if method.needs_demos else [None]
         for count, seed in product(counts, experiment.seeds):
             swept = len(counts) > 1
-            parts = [file_safe(task.task.name), file_safe(name), swept and f"{count}demos", candidate and f"c{number}"]
+            parts = [task.task.stem, readable(name), swept and f"{count}demos", candidate and f"c{number}"]
             run = RunPlan(
                 name="-".join(part for part in [*parts, f"seed{seed}"] if isinstance(part, str)),
                 method=name,
@@ -167,11 +169,11 @@ def draft(
                 settings=({"num_demos": count} if swept else {}) | candidate,
                 hyperparameters=resolved,
             )
-            drafts.append(Draft(run, method, task, count))
+            drafts.append(Draft(run, method, task, count, for_envs))
     return drafts
 
 
-def proposed_drafts(experiment: Experiment, tasks: list[Prepared], runs: list[Run], device: str) -> list[Draft]:
+def proposed_drafts(experiment: Experiment, tasks: list[Prepared], runs: list[RunEntry], device: str) -> list[Draft]:
     """The runs of Optuna's next candidate for each method that has samples left."""
     search, drafts = experiment.search, []
     if not search or search.algorithm != "optuna":
@@ -202,10 +204,43 @@ def first_drafts(experiment: Experiment, tasks: list[Prepared], device: str) -> 
     return drafts
 
 
-def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster) -> list[TrialPlan]:
-    """Put runs that can be one model into stacks that fit the memory, and give each trial its resources."""
+def check_drafts(drafts: list[Draft]) -> None:
+    """Make the trainer's own checks now, for the runs that have more to get wrong than `draft` has checked."""
+    kinds = {(item.task.task.name, item.method.stack_key()): item for item in drafts if _needs_trainers_checks(item)}
+    for item in kinds.values():
+        task, runs = item.task.task, [Run(item.method, item.run.seed)]
+        try:
+            with first_lines_only():
+                Plan.make(
+                    runs,
+                    task.spec,
+                    item.task.demos,
+                    env_steps=task.env_steps,
+                    num_demos=item.num_demos,
+                    init=task.init,
+                    local_rollouts=False,
+                )
+        except InputError as error:
+            raise InputError(f"{task.name}: {error}") from None
+
+
+def _needs_trainers_checks(item: Draft) -> bool:
+    task = item.task
+    unbounded = not all(map(math.isfinite, (*task.spaces.low, *task.spaces.high)))
+    awaits_expert = item.method.needs_demos and task.demos is None
+    return bool(task.init or unbounded or item.method.relative_actions) and not awaits_expert
+
+
+def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster, taken: Iterable[str] = ()) -> list[TrialPlan]:
+    """Put runs that can be one model into stacks that fit the memory, and give each trial its resources.
+
+    A run whose name is `taken`, or is that of another draft, gets a number after it.
+    """
     if not drafts:
         return []
+    names = DistinctNames(taken)
+    for item in drafts:
+        item.run.name = names.claim(item.run.name)
     resources, search = experiment.resources, experiment.search
     largest = max(drafts, key=lambda item: item.size)
     cluster.check_memory(largest.run.method, largest.size, resources)
@@ -235,6 +270,10 @@ def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster) -> list[
         cluster.check_fit(chosen, resources)
         return chosen
 
+    for stack in stacks:
+        if (envs := layout(len(stack), stack[0].method.interacts).envs_per_run(len(stack))) > 1:
+            for item in stack:
+                item.run.hyperparameters = item.for_envs(envs).settings()
     return [
         TrialPlan(
             name=first.run.name + (f"+{len(others)}" if others else ""),

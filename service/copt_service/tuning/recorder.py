@@ -2,124 +2,171 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from copt.files import write_atomic
+from copt.redaction import masked, redact
+from copt_service.display import Display
 from copt_service.output import write_json
-from copt_service.progress import Progress
-from copt_service.results import VERSION, Results, Run, add_evaluation, is_over, new_run
+from copt_service.results import VERSION, Results, RunEntry, add_evaluation, is_extended, is_over, new_run
 from copt_service.tracking import Tracker
-from copt_service.tracking.redaction import redact
-from copt_service.tuning.plan import Plan, TrialPlan
-from copt_service.tuning.search import best_settings
+from copt_service.tuning.curves import SentCurves, points_of
+from copt_service.tuning.plan import Launch
+from copt_service.tuning.prints import first_lines_only
+from copt_service.tuning.search import best_settings, metric_of
 from copt_service.tuning.signals import handled_by
+from copt_service.tuning.stored import TrialPlan
 from copt_service.tuning.tasks import Prepared
-from copt_service.tuning.trial import Report
+from copt_service.tuning.trial import StepReport
 
 PARENT = "experiment"
 WRITING_SHARE = 0.02  # of the driver's time, at most: a large sweep's file takes a while
 PATIENCE_AFTER_STOP_S = 10
+_PARAMS = ("env", "method", "seed", "budget", "num_demos", "demos_hash", "expert_return", "hyperparameters", "env_spec")
+_BEST_BY = {"mean_return": "return"}
 
 
 class Recorder:
-    def __init__(
-        self, out: Path, plan: Plan, runs: list[Run], progress: Progress, on_results: Callable[[Path], None] | None
-    ) -> None:
-        self.out, self.plan, self.progress, self.on_results = out, plan, progress, on_results
-        self.runs = {run["name"]: run for run in runs}
-        self.tracker = Tracker(out, plan.experiment.name)
-        search = plan.experiment.search
+    """Making one writes settings.json and opens the MLflow parent run. It must be closed."""
+
+    def __init__(self, out: Path, launch: Launch, display: Display, on_results: Callable[[Path], None] | None) -> None:
+        self.out, self.plan, self.display, self.on_results = out, launch.plan, display, on_results
+        experiment = self.plan.experiment
+        self.runs = {run["name"]: run for run in launch.runs}
+        self._trials: dict[str, TrialPlan] = {}
+        self.tracker = Tracker(out, experiment.name, fork=launch.is_copy)
+        try:
+            self.plan.write(out)
+        except OSError:
+            self.tracker.close(0)
+            raise
+        self.sent = SentCurves(out)
         self.results: Results = {
             "version": VERSION,
-            "name": plan.experiment.name,
+            "name": experiment.name,
             "status": "running",
             "tracking_uri": self.tracker.uri,
             "mlflow_run_id": None,
             "startup_s": None,
-            "selected_by_true_return": bool(search and search.metric == "return"),
+            "search_metric": None,
+            "selected_by_true_return": False,
             "best_settings": {},
-            "runs": runs,
+            "runs": launch.runs,
         }
         self._changed, self._next_write, self._unwritable = True, 0.0, False
-        chosen = plan.experiment.model_dump(mode="json", exclude_defaults=True, exclude={"name", "env", "code"})
-        tags = {"copt.selected_by_true_return": self.results["selected_by_true_return"]}
-        self.tracker.start(PARENT, plan.experiment.name, chosen | {"env": [e.id for e in plan.experiment.env]}, tags)
+        self._start_parent()
 
-    def of(self, trial: TrialPlan) -> list[Run]:
+    def _start_parent(self) -> None:
+        """Open the parent run, or bring it up to date: what a search judges by is known only once there are results."""
+        experiment = self.plan.experiment
+        metric = experiment.search and metric_of(experiment.search, self.results["runs"])
+        self.results.update(search_metric=metric, selected_by_true_return=metric in ("return", "success_rate"))
+        chosen = experiment.model_dump(mode="json", exclude_defaults=True, exclude={"name", "env", "code"})
+        tags = {"copt.selected_by_true_return": self.results["selected_by_true_return"]}
+        self.tracker.start(PARENT, experiment.name, masked(chosen) | {"env": [env.id for env in experiment.env]}, tags)
+
+    def of(self, trial: TrialPlan) -> list[RunEntry]:
         return [self.runs[run.name] for run in trial.runs]
 
-    def open_runs(self, trial: TrialPlan) -> list[Run]:
+    def open_runs(self, trial: TrialPlan) -> list[RunEntry]:
         return [run for run in self.of(trial) if not is_over(run)]
 
     def enter(self, trial: TrialPlan, task: Prepared) -> None:
         """List a trial's runs, or bring their budget and demonstrations up to date."""
+        stop = self.plan.experiment.stop_rule
         for planned in trial.runs:
+            self._trials[planned.name] = trial
             if planned.name not in self.runs:
                 identity = {"name": planned.name, "env": task.task.label} | planned.model_dump()
-                self.runs[planned.name] = new_run(**identity, env_spec=asdict(task.task.spec), budget=trial.env_steps)
+                identity |= {"hyperparameters": masked(planned.hyperparameters), "env_spec": task.task.spec.public()}
+                self.runs[planned.name] = new_run(**identity, budget=trial.env_steps)
                 self.results["runs"].append(self.runs[planned.name])
             run = self.runs[planned.name]
-            if not is_over(run) or (run["status"] == "finished" and run["env_steps"] < trial.env_steps):
-                run.update(status="pending", error=None, budget=trial.env_steps, num_demos=trial.num_demos)
-            run["expert_return"] = task.expert_return
-            if trial.num_demos and task.digest:
+            if not is_over(run) or is_extended(run, trial.env_steps, stop):
+                run.update(status="pending", error=None, budget=trial.env_steps, num_demos=trial.num_demos, stop=stop)
+            run.update(task.facts(), used_task_reward=bool(planned.hyperparameters.get("task_weight")))
+            if trial.num_demos and task.demos is not None:
                 run.update(demos=task.file, demos_hash=task.digest)
+                _add_new(run["doubts"], task.demos.doubts)
         self._changed = True
 
     def start(self, trial: TrialPlan) -> None:
+        """The trial has a process."""
         for run in self.open_runs(trial):
             run["status"] = "running"
-            keys = ("env", "method", "seed", "budget", "num_demos", "demos_hash", "expert_return", "hyperparameters")
-            params = {key: run[key] for key in keys} | {"env_spec": run["env_spec"]}
-            tags = {
-                "copt.trial": trial.name,
-                "copt.resources": str(trial.layout),
-                "copt.settings": str(run["settings"]),
-            }
-            self.tracker.start(run["name"], run["name"], params, tags, parent=PARENT)
+            self._start_tracked(run)
         self._changed = True
 
-    def update(self, trial: TrialPlan, report: Report) -> None:
+    def _start_tracked(self, run: RunEntry) -> None:
+        trial = self._trials[run["name"]]
+        params = {key: run[key] for key in _PARAMS} | {key: run[key] for key in ("init_hash", "stop") if run[key]}
+        tags: dict[str, Any] = {
+            "copt.trial": trial.name,
+            "copt.resources": str(trial.layout),
+            "copt.settings": str(run["settings"]),
+            "copt.used_task_reward": run["used_task_reward"],
+        }
+        if run["doubts"]:
+            tags["copt.doubts"] = " ".join(run["doubts"])
+        self.tracker.start(self.sent.key(run["name"]), run["name"], params, tags, parent=PARENT)
+
+    def _send_curves(self, run: RunEntry, *, final: bool = False) -> None:
+        name, points = run["name"], points_of(run)
+        if self.sent.contradict(name, points, final=final):
+            self.tracker.end(self.sent.key(name), "stopped")
+            self.tracker.discard(self.sent.key(name))
+            self.sent.start_anew(name)
+            self._start_tracked(run)
+            self.display.say(f"{name}: Its results differ since the restart, so a new MLflow run replaces its old one.")
+        for step, values in self.sent.take_unsent(name, points).items():
+            self.tracker.metrics(self.sent.key(name), step, values)
+
+    def update(self, trial: TrialPlan, report: StepReport) -> None:
+        """Take in what one step of the trial has reported."""
         for run, news in zip(self.of(trial), report.runs or [{}] * len(trial.runs), strict=True):
+            if best := report.best.get(name := run["name"]):
+                by = _BEST_BY.get(best["by"], best["by"])
+                run.update(best_policy=f"best/{name}", best_env_steps=best["env_steps"], best_by=by)
             if run["status"] != "running":
                 continue
+            _add_new(run["notices"], report.decisions)
             if news:
                 run.update({key: report.counters[key] for key in ("env_steps", "updates", "eval_steps")})
-                run["wall_s"] = report.wall_s
+                run.update(wall_s=report.wall_s, stopped_at=news["stopped_at"])
+                if run["stopped_at"] is not None:
+                    run["env_steps"] = run["stopped_at"]
                 for evaluation in news["evaluations"]:
                     add_evaluation(run, evaluation)
-                    values = {"eval/return": run["mean_return"], "eval/score": run["score"]}
-                    values |= {"time/wall_s": evaluation["wall_s"], **evaluation["metrics"]}
-                    self.tracker.metrics(run["name"], evaluation["env_steps"], values)
+                if news["evaluations"]:
+                    self._send_curves(run)
             if report.checkpointed:
                 run["checkpoint_steps"] = run["env_steps"]
-            if run["name"] in report.policies:
-                run["policy"] = f"policies/{run['name']}"
+            if name in report.policies:
+                run["policy"] = f"policies/{name}"
             if news and news["error"]:
-                self.end([run], "failed", news["error"])
-        if report.traceback:
-            with suppress(OSError):
-                write_atomic(self.out / "errors" / f"{trial.name}.txt", redact(report.traceback).encode())
+                self.end([run], "failed", news["error"], news["traceback"])
         self._changed = True
 
-    def end(self, runs: list[Run], status: str, error: str | None = None) -> None:
-        error = error and redact(error)
+    def end(self, runs: list[RunEntry], status: str, error: str | None = None, traceback: str | None = None) -> None:
+        """These runs have ended in the same way."""
+        error, traceback = error and redact(error), traceback and redact(traceback)
         for run in runs:
-            started = run["status"] == "running"
+            if run["status"] == "running":
+                if status in ("finished", "pruned"):
+                    self._send_curves(run, final=True)
+                    if run["policy"]:
+                        self.tracker.model(self.sent.key(run["name"]), self.out / run["policy"])
+                self.tracker.end(self.sent.key(run["name"]), status, error)
             run.update(status=status, error=error)
-            if status in ("finished", "pruned") and run["policy"]:
-                self.tracker.model(run["name"], self.out / run["policy"])
-            if started:
-                self.tracker.end(run["name"], status, error)
         if runs:
-            self.progress.ended(runs)
+            self.display.ended(runs, traceback)
+            if traceback:
+                with suppress(OSError):
+                    write_atomic(self.out / "errors" / f"{runs[0]['name']}.txt", traceback.encode())
         self._changed = True
-
-    def write_settings(self) -> None:
-        write_json(self.out / "settings.json", self.plan.model_dump(mode="json"))
 
     def write(self, *, now: bool = False) -> bool:
         """Write results.json if it has changed and is due. A full disk does not stop the training."""
@@ -130,13 +177,13 @@ class Recorder:
             self.results["mlflow_run_id"] = self.tracker.run_id(PARENT)
             for name, run in self.runs.items():
                 if run["status"] != "pending":
-                    run["mlflow_run_id"] = self.tracker.run_id(name)
+                    run["mlflow_run_id"] = self.tracker.run_id(self.sent.key(name))
         try:
             write_json(self.out / "results.json", self.results)
             self._changed = self._unwritable = False
         except OSError as error:
             if now or not self._unwritable:
-                self.progress.say(f"Could not write {self.out / 'results.json'}: {error.strerror}.")
+                self.display.say(f"Could not write {self.out / 'results.json'}: {error.strerror}.")
             self._unwritable = True
         self._next_write = time.monotonic() + max(1.0, (time.monotonic() - started) / WRITING_SHARE)
         self.announce()
@@ -157,6 +204,7 @@ class Recorder:
         else:
             self.results["status"] = "finished" if complete and statuses <= {"finished", "pruned"} else "failed"
         if experiment.search:
+            self._start_parent()
             self.results["best_settings"] = best_settings(experiment.search, runs)
         sent = False
         try:
@@ -168,7 +216,8 @@ class Recorder:
                     if experiment.report and "finished" in statuses:
                         from copt_service.reports.finish import finish_experiment
 
-                        finish_experiment(self.out, self.tracker, videos=experiment.video)
+                        with first_lines_only(errors_too=False):
+                            finish_experiment(self.out, self.tracker, self.sent.key, videos=experiment.video)
                     sent = self.tracker.flush()
         finally:
             if not self.write(now=True):  # now with every run's MLflow id
@@ -177,4 +226,8 @@ class Recorder:
                 self.tracker.artifact(PARENT, self.out / name)
             self.tracker.end(PARENT, self.results["status"])
             if not self.tracker.close(PATIENCE_AFTER_STOP_S if sent else 0):
-                self.progress.say(f"Not everything has reached MLflow. `copt resume {self.out}` sends the rest.")
+                self.display.say(f"Not everything has reached MLflow. `copt resume {self.out}` sends the rest.")
+
+
+def _add_new(texts: list[str], more: Iterable[str]) -> None:
+    texts += [text for text in dict.fromkeys(map(redact, more)) if text not in texts]

@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from copt.errors import InputError
 from copt.files import write_atomic
+from copt_service.output import check_creatable
 
 
 def _this_node() -> str | None:
@@ -19,6 +20,11 @@ def _this_node() -> str | None:
 
 def _names(folder: Path) -> list[str]:
     return sorted(os.listdir(folder)) if folder.is_dir() else []
+
+
+def _append(path: Path, data: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(data)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         self._there(write_atomic, self.path / name, data)
 
+    def append(self, name: str, data: bytes) -> None:
+        self._there(_append, self.path / name, data)
+
     def read(self, name: str) -> bytes:
         return self._there(Path.read_bytes, self.path / name)
 
@@ -40,8 +49,13 @@ class Folder:
     def delete(self, name: str) -> None:
         self._there(Path.unlink, self.path / name, True)
 
+    @property
+    def is_here(self) -> bool:
+        """Whether this process runs on the folder's node."""
+        return self.node is None or self.node == _this_node()
+
     def _there(self, function: Any, *args: Any) -> Any:
-        if self.node is None or self.node == _this_node():
+        if self.node is None or self.is_here:
             return function(*args)
         pinned = NodeAffinitySchedulingStrategy(self.node, soft=False)
         return ray.get(_call.options(scheduling_strategy=pinned).remote(function, *args))
@@ -106,10 +120,16 @@ def open_store(address: str, folder: str) -> Store:
     return Bucket(bucket, f"{prefix.strip('/')}/{folder}".lstrip("/"))
 
 
-def check_writable(store: Store) -> None:
+def check_writable(store: Store, *, dry: bool = False) -> None:
+    """Refuse a store that takes no checkpoints. A `dry` check writes nothing, so of a bucket it only reads."""
+    if dry and isinstance(store, Folder):
+        return check_creatable(store.path, "Check checkpoints.path")
     try:
-        store.write("probe", b"")
-        store.delete("probe")
+        if dry:
+            store.names("probe")
+        else:
+            store.write("probe", b"copt")
+            store.delete("probe")
     except Exception as error:  # the file system's, or any of boto3's many
         fix = (
             "the bucket, AWS_ENDPOINT_URL and the AWS credentials" if isinstance(store, Bucket) else "checkpoints.path"

@@ -1,16 +1,23 @@
-"""Checks each task's environment and demonstrations, and keeps a prepared copy of the latter in the output folder."""
+"""Checks each task's environment, demonstrations and starting policy, and keeps copies in the output folder."""
 
+import hashlib
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from copt.core.policy import Policy
 from copt.demos.check import prepare_demos
-from copt.demos.dataset import Demos
-from copt.envs import make_env, spaces_of
+from copt.demos.dataset import TERMINATED, Demos
+from copt.envs import episode_limit, make_env, spaces_of
 from copt.envs.states import can_set_state
+from copt.errors import InputError
+from copt.files import write_atomic
+from copt.scores import LENGTH_TOLERANCE
 from copt.spaces import Spaces
 from copt_service.experiment import Task
-from copt_service.output import file_safe
+
+_POLICY_FILES = ("policy.json", "policy.safetensors", "reward.json", "reward.safetensors")
 
 
 @dataclass
@@ -20,40 +27,79 @@ class Prepared:
     task: Task
     spaces: Spaces
     has_states: bool
+    limit: int | None = None
+    """The most steps that an episode can last."""
     demos: Demos | None = None
-    """Held only until `store` has written them."""
+    """None where no method needs any, or an expert has yet to be trained for them."""
     notices: list[str] = field(default_factory=list)
     episodes: int | None = None
     expert_return: float | None = None
     digest: str | None = None
+    fingerprint: dict[str, Any] = field(default_factory=dict)
+    init: Policy | None = None
+    init_files: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def file(self) -> str:
         """Where the demonstrations go, relative to the output folder."""
-        return f"demos/{file_safe(self.task.name)}.npz"
+        return f"demos/{self.task.stem}.npz"
+
+    @property
+    def init_folder(self) -> str:
+        """Where the starting policy goes, relative to the output folder."""
+        return f"init/{self.task.stem}"
 
     def adopt(self, demos: Demos) -> None:
+        """Take these as the task's demonstrations."""
         self.demos, self.episodes = demos, len(demos.episodes)
         self.expert_return, self.digest = demos.mean_return, demos.digest()
         self.has_states &= demos.episodes.state is not None
 
+    def facts(self) -> dict[str, Any]:
+        """What results.json says of this task in each of its runs."""
+        facts: dict[str, Any] = {"expert_return": self.expert_return, "episode_limit": self.limit}
+        if self.demos is not None and self.limit:
+            steps, ending = self.demos.episodes.steps, self.demos.episodes.ending
+            ended = (ending == TERMINATED) | (LENGTH_TOLERANCE * steps >= self.limit)
+            facts |= {"expert_steps": float(steps.mean()), "expert_ended": bool(ended.mean() >= 0.9)}
+        if self.init:
+            facts |= {
+                "init": self.task.init,
+                "init_hash": hashlib.sha256(self.init_files[_POLICY_FILES[1]]).hexdigest(),
+            }
+        return facts
+
     def store(self, out: Path) -> None:
+        """Write the copies that trials read, and that resuming relies on."""
         if self.demos is not None and not (out / self.file).exists():
             self.demos.save(out / self.file)
-        self.demos = None
+        if not (out / self.init_folder / _POLICY_FILES[0]).exists():
+            for name in reversed(self.init_files):  # the file that marks the copy as whole comes last
+                write_atomic(out / self.init_folder / name, self.init_files[name])
 
 
 def prepare(task: Task, *, needs_demos: bool, out: Path | None = None) -> Prepared:
-    """Build the environment once, and read the demonstrations: the copy in `out` if there is one, else their source."""
+    """Build the environment, and read demonstrations and policy: the copies in `out` if any, else the sources."""
     with closing(make_env(task.spec)) as env:
-        prepared = Prepared(task, spaces_of(env), can_set_state(env))
+        prepared = Prepared(task, spaces_of(env), can_set_state(env), episode_limit(env))
+    if task.init:
+        copied = out is not None and (out / prepared.init_folder / _POLICY_FILES[0]).exists()
+        _read_init(prepared, out / prepared.init_folder if out and copied else Path(task.init))
     wanted = max(task.num_demos or [0])
     if out is not None and (out / prepared.file).exists():
         prepared.adopt(Demos.load(out / prepared.file))
     elif task.demos.expert and needs_demos:
         prepared.episodes = max(task.demos.expert.episodes, wanted)
     elif task.demos.path or needs_demos:
-        path = Path(task.demos.path) if task.demos.path else None
-        demos, prepared.notices = prepare_demos(path, task.spec, task.demos.read_options(), wanted or None)
+        demos, prepared.notices = prepare_demos(task.demos.path, task.spec, task.demos.read_options(), wanted or None)
         prepared.adopt(demos)
     return prepared
+
+
+def _read_init(prepared: Prepared, path: Path) -> None:
+    folder = path.parent if path.is_file() else path
+    try:
+        prepared.init = Policy.load(folder)
+    except InputError as error:
+        raise InputError(f"init: {error}") from None
+    prepared.init_files = {name: (folder / name).read_bytes() for name in _POLICY_FILES if (folder / name).exists()}

@@ -11,7 +11,9 @@ from copt_service.reports.statistics import profile
 
 
 def interquartile_means(comparison: Comparison, styles: Styles) -> Figure:
-    figure, (ax,) = panels([""], "Interquartile mean score", rows=[variant.label for variant in comparison.scores])
+    figure, (ax,) = panels(
+        [""], f"Interquartile mean {comparison.measure}", rows=[variant.label for variant in comparison.scores]
+    )
     for row, variant in enumerate(comparison.scores):
         value, low, high = comparison.iqm[variant]
         if low is not None and high is not None:
@@ -25,7 +27,7 @@ def interquartile_means(comparison: Comparison, styles: Styles) -> Figure:
 
 def profiles(comparison: Comparison, styles: Styles) -> Figure:
     legend = [(variant.label, styles[variant].line) for variant in comparison.scores]
-    figure, (ax,) = panels([""], "Score", "Share of runs above this score", legend=legend)
+    figure, (ax,) = panels([""], comparison.measure.capitalize(), "Share of runs above this level", legend=legend)
     scores = np.concatenate([seeds for tasks in comparison.scores.values() for seeds in tasks])
     thresholds = np.linspace(min(0, scores.min() - 0.02), max(1, scores.max()) + 0.02, 200)
     for place, (variant, tasks) in enumerate(comparison.scores.items()):

@@ -6,30 +6,34 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from copt_service.reports.diagnostics import against_return, series
-from copt_service.reports.figures.layout import EXPERT, UNFINISHED, UNFINISHED_KEY, Legend, panels, say
+from copt_service.reports.diagnostics import against_truth, series
+from copt_service.reports.figures.layout import EXPERT, SHARES, UNFINISHED, UNFINISHED_KEY, Legend, panels, say
 from copt_service.reports.figures.style import Style, Styles
 from copt_service.reports.groups import Group, by
-from copt_service.reports.sources import Run
+from copt_service.reports.sources import RunResult
 from copt_service.reports.statistics import align, mean_band
+from copt_service.results import METRICS
 
 CLOCKS = {"steps": "Environment steps", "minutes": "Wall time (minutes)"}
 MAX_POINTS = 2000  # in one panel of a scatter plot
-Points = Callable[[Run], list[tuple[float, float]]]
+Points = Callable[[RunResult], list[tuple[float, float]]]
 
 
-def learning_curves(groups: list[Group], styles: Styles, clock: str) -> Figure | None:
-    def points(run: Run) -> list[tuple[float, float]]:
-        return run.evaluations(clock)
+def learning_curves(groups: list[Group], styles: Styles, clock: str, metric: str) -> Figure | None:
+    """One of `results.METRICS` against time."""
+
+    def points(run: RunResult) -> list[tuple[float, float]]:
+        return run.evaluations(clock, metric)
 
     if not any(points(run) for group in groups for run in group.runs):
         return None
-    keys = [("demonstrations", EXPERT)] * any(group.expert_returns for group in groups)
-    figure, tasks = _curves(groups, styles, points, CLOCKS[clock], "Return", keys, bands=True)
+    levels = metric == "return" and any(group.expert_returns for group in groups)
+    keys = [("demonstrations", EXPERT)] * levels
+    figure, tasks = _curves(groups, styles, points, CLOCKS[clock], METRICS[metric].capitalize(), keys, bands=True)
     for ax, part in tasks:
-        for level in {level for group in part for level in group.expert_returns}:
+        for level in {level for group in part for level in group.expert_returns if levels}:
             ax.axhline(level, **EXPERT)
-        ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
+        ax.set_ylim(SHARES if metric == "success_rate" else (min(0, ax.get_ylim()[0]), ax.get_ylim()[1]))
     return figure
 
 
@@ -49,7 +53,7 @@ def diagnostic_curves(groups: list[Group], styles: Styles, name: str, y: str, be
 
 
 def reward_against_return(groups: list[Group], styles: Styles) -> Figure | None:
-    clouds = [(g, [pair for run in g.runs for pair in against_return(run, "policy_reward")]) for g in groups]
+    clouds = [(g, [pair for run in g.runs for pair in against_truth(run, "policy_reward")]) for g in groups]
     tasks = by(lambda cloud: cloud[0].task, (cloud for cloud in clouds if cloud[1]))
     # A return that never changes is that of an environment without a reward.
     tasks = {task: part for task, part in tasks.items() if len({x for _, pairs in part for x, _ in pairs}) > 1}
@@ -103,6 +107,10 @@ def _draw(ax: Axes, group: Group, style: Style, points: Points, marks: np.ndarra
         return
     if all(run.offline for run in group.complete):
         curves = [[(x, curve[-1][1]) for x in np.linspace(*ax.get_xlim(), 30)] for curve in curves]
+    end = max(curve[-1][0] for curve in curves)
+    for run, curve in zip((run for run in group.complete if points(run)), curves, strict=True):
+        if run.stopped_at is not None and curve[-1][0] < end:  # it met `stop`, and keeps that policy
+            curve.append((end, curve[-1][1]))
     grid, values = align(curves)
     marked = list((marks * len(grid)).astype(int)) if len(grid) else []
     ax.plot(grid, values.mean(0), **style.line, markevery=marked, zorder=3 + (group.variant.method == "copt-ail"))

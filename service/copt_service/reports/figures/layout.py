@@ -20,6 +20,8 @@ Legend = Sequence[tuple[str, dict[str, Any]]]
 
 EXPERT: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 2)), "linewidth": 1.1}
 UNFINISHED: dict[str, Any] = {"marker": "x", "markersize": 5, "markeredgewidth": 1.1, "linestyle": "none"}
+SHARES = -0.04, 1.04
+"""The limits of an axis of success rates."""
 UNFINISHED_KEY = "did not finish", UNFINISHED | {"color": "#555555"}
 
 _THEME = {

@@ -1,4 +1,4 @@
-"""Figures of where the runs ended: final returns, time to the expert's level, and sweeps."""
+"""Figures of where the runs ended: final results, time to the expert's level, and sweeps."""
 
 import json
 import math
@@ -10,43 +10,50 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from copt_service.reports.figures.curves import CLOCKS
-from copt_service.reports.figures.layout import EXPERT, UNFINISHED, UNFINISHED_KEY, panels, say, wrap
+from copt_service.reports.figures.layout import EXPERT, SHARES, UNFINISHED, UNFINISHED_KEY, panels, say, wrap
 from copt_service.reports.figures.style import Style, Styles, styles
-from copt_service.reports.groups import Group, Variant, by
-from copt_service.reports.sources import Run
+from copt_service.reports.groups import Group, Variant, by, task_metric
+from copt_service.reports.sources import RunResult
+from copt_service.results import METRICS
 
 SEED: dict[str, Any] = {"marker": "|", "markersize": 9, "markeredgewidth": 0.9, "linestyle": "none"}
 NEVER = 1.14  # where runs that never got there are drawn, as a share of the longest run
 
 
-def final_returns(groups: list[Group], looks: Styles) -> Figure:
+def final_results(groups: list[Group], looks: Styles, metric: str) -> Figure | None:
+    """Each seed's last value of one of `results.METRICS`, and the means with their intervals."""
+    if not groups:
+        return None
+    levels = metric == "return" and any(group.expert_returns for group in groups)
     tasks = by(lambda group: group.task, groups)
     rows = {variant: row for row, variant in enumerate(looks)}
     runs = [run for group in groups for run in group.runs]
     legend = [
         ("mean, 95% interval", {"color": "#555555", "marker": "o"}),
         ("one seed", SEED | {"color": "#555555"}),
-        *[("demonstrations", EXPERT)] * any(run.expert_return is not None for run in runs),
+        *[("demonstrations", EXPERT)] * levels,
         *[UNFINISHED_KEY] * any(not run.complete for run in runs),
     ]
-    figure, axes = panels(list(tasks), "Final return", legend=legend, rows=[variant.label for variant in rows])
+    figure, axes = panels(
+        list(tasks), f"Final {METRICS[metric]}", legend=legend, rows=[variant.label for variant in rows]
+    )
     for ax, part in zip(axes, tasks.values(), strict=True):
-        estimates = [(group.variant, estimate) for group in part if (estimate := group.final_return)]
+        estimates = [(group.variant, estimate) for group in part if (estimate := group.final(metric))]
         for group in part:
             row, colour = rows[group.variant], looks[group.variant].colour
-            _strip(ax, list(group.returns), row, color=colour, **SEED)
-            early = [run.mean_return for run in group.runs if not run.complete and run.mean_return is not None]
+            _strip(ax, list(group.finals(metric)), row, color=colour, **SEED)
+            early = [value for run in group.runs if not run.complete and (value := run.final(metric)) is not None]
             _strip(ax, early, row, color=colour, **UNFINISHED)
         for variant, estimate in estimates:
             ax.plot(estimate.value, rows[variant], **looks[variant].point, markersize=5.5, zorder=3)
         if not ax.lines:
             say(ax, "nothing evaluated")
-        for level in {level for group in part for level in group.expert_returns}:
+        for level in {level for group in part for level in group.expert_returns if levels}:
             ax.axvline(level, **EXPERT)
         ax.margins(x=0.08)
         # Fixed before the intervals are drawn, as one from two seeds can dwarf the data.
         left, right = ax.get_xlim()
-        ax.set_xlim(min(left, 0), right + 0.04 * max(left, 0))
+        ax.set_xlim(SHARES if metric == "success_rate" else (min(left, 0), right + 0.04 * max(left, 0)))
         for variant, (_, low, high) in estimates:
             if low is not None and high is not None:
                 ax.plot([low, high], [rows[variant]] * 2, color=looks[variant].colour)
@@ -60,7 +67,7 @@ def times_to_expert(groups: list[Group], looks: Styles, clock: str) -> Figure | 
     rows = {variant: row for row, variant in enumerate(looks)}
     figure, axes = panels(list(tasks), CLOCKS[clock], rows=[variant.label for variant in rows])
     for ax, part in zip(axes, tasks.values(), strict=True):
-        end = max(x for group in part for run in group.runs for x, _ in run.evaluations(clock)) or 1
+        end = max(x for group in part for run in group.runs for x, _ in run.evaluations(clock, _timed(group))) or 1
         for group in part:
             row, style, times = rows[group.variant], looks[group.variant], group.times_to_target(clock)
             reached = [time for time in times if time < math.inf]
@@ -82,15 +89,23 @@ def times_to_expert(groups: list[Group], looks: Styles, clock: str) -> Figure | 
     return figure
 
 
+def _timed(group: Group) -> str:
+    return "success_rate" if group.metric == "success_rate" else "return"
+
+
 def _strip(ax: Axes, values: list[float], row: int, **look: Any) -> None:
     if values:
         ax.plot(values, [row] * len(values), **look)
 
 
-def sweep(runs: list[Run], most: int) -> Figure | None:
-    """Final score against each swept setting. A task without an expert return gets panels of its own, with returns."""
-    evaluated = [run for run in runs if run.mean_return is not None]
-    scales = by(lambda run: "Score" if run.score is not None else f"Return on {run.env}", evaluated)
+def sweep(runs: list[RunResult], most: int) -> Figure | None:
+    """The last result against each swept setting. Success rates share panels, as do scores; other tasks stand alone."""
+    scales: dict[tuple[str, str], list[RunResult]] = {}
+    for env, own in by(lambda run: run.env, (run for run in runs if run.evaluated)).items():
+        if (metric := task_metric(own)) == "return" and all(run.score is not None for run in own):
+            metric = "score"
+        name = METRICS.get(metric, metric).capitalize() + f" on {env}" * (metric not in ("score", "success_rate"))
+        scales.setdefault((name, metric), []).extend(run for run in own if run.final(metric) is not None)
     parts = [
         (key, scale, [run for run in part if key in run.settings])
         for scale, part in scales.items()
@@ -102,12 +117,12 @@ def sweep(runs: list[Run], most: int) -> Figure | None:
     looks = styles(Variant(run.method, run.method) for _, _, swept in parts for run in swept)
     legend = [(variant.label, style.point) for variant, style in looks.items()]
     legend += [UNFINISHED_KEY] * any(not run.complete for _, _, swept in parts for run in swept)
-    titles = [key if scale == "Score" else f"{key}: {scale}" for key, scale, _ in parts]
-    figure, axes = panels(titles, "", "Score" if list(scales) == ["Score"] else "Score or return", legend=legend)
-    for ax, (key, _, swept) in zip(axes, parts, strict=True):
+    titles = [key if len(scales) == 1 else f"{key}: {name}" for key, (name, _), _ in parts]
+    figure, axes = panels(titles, "", parts[0][1][0] if len(scales) == 1 else "Last result", legend=legend)
+    for ax, (key, (_, metric), swept) in zip(axes, parts, strict=True):
         places = _setting_axis(ax, [run.settings[key] for run in swept])
-        for method, own in by(lambda pair: pair[1].method, zip(places, swept, strict=True)).items():
-            _setting_points(ax, own, looks[Variant(method, method)])
+        for method, placed in by(lambda pair: pair[1].method, zip(places, swept, strict=True)).items():
+            _setting_points(ax, placed, looks[Variant(method, method)], metric)
     return figure
 
 
@@ -134,9 +149,9 @@ def _setting_axis(ax: Axes, values: list[Any]) -> list[float]:
     return values
 
 
-def _setting_points(ax: Axes, placed: list[tuple[float, Run]], style: Style) -> None:
-    def heights(part: list[tuple[float, Run]]) -> np.ndarray:
-        return np.array([run.mean_return if run.score is None else run.score for _, run in part], float)
+def _setting_points(ax: Axes, placed: list[tuple[float, RunResult]], style: Style, metric: str) -> None:
+    def heights(part: list[tuple[float, RunResult]]) -> np.ndarray:
+        return np.array([run.final(metric) for _, run in part], float)
 
     states = by(lambda pair: pair[1].complete, placed)
     for complete, part in states.items():
