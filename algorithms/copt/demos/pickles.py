@@ -51,6 +51,7 @@ def _array(data: Any, kind: _Dtype, shape: tuple[int, ...], order: str = "C", ax
         spend(8 * len(data))
         return np.fromiter(data, object, len(data)).reshape(shape)
     flat = np.frombuffer(_bytes(data), kind.dtype)
+    flat = flat.copy() if len(data) < 256 else flat  # smaller than a view with its bytes
     if axes is not None:
         return flat.reshape(shape).transpose(axes)
     return flat if shape == flat.shape else flat.reshape(shape, order="F" if order == "F" else "C")

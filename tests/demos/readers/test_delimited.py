@@ -117,3 +117,17 @@ def test_a_stray_line_is_skipped_and_named(read, line, place):
 
 def test_a_stray_line_may_be_all_that_parts_two_episodes(read):
     assert read("obs,action\n1,0\n2,0\n-- reset --\n7,1\n8,1\n9,1\n").episodes.steps.tolist() == [2, 3]
+
+
+def test_numbered_columns_are_taken_in_the_order_of_their_numbers(read):
+    text = "obs_10,action,obs_2,obs_1\n10,0,2,1\n"
+    assert read(text).episodes.obs.tolist() == read(text, obs="obs_*").episodes.obs.tolist() == [[1, 2, 10]]
+    assert read(text, obs="obs_2,obs_1").episodes.obs.tolist() == [[2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("0,about 1,2,", "Line 2, column 'obs_0'"), ("0,1,2.5-,", "Line 2, column 'obs_1'")]
+)
+def test_a_bad_cell_in_a_log_of_separate_rows_is_no_stray_line(read, row, message):
+    with pytest.raises(InputError, match=message):
+        read(f"time,obs_0,obs_1,action\n{row}\n1,,,.5\n2,3,4,\n3,,,.5\n")

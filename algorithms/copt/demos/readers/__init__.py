@@ -76,7 +76,12 @@ class _Reading:
             self.skipped.append(str(error))
 
     def open(self, file: Path, alone: bool) -> None:
-        with self._skipping(file), open_content(file, self.options) as content:
+        with self._skipping(file):
+            if found := self._read(file, alone):
+                self._add(file, *found)  # the file's own tree is freed by now
+
+    def _read(self, file: Path, alone: bool) -> tuple[str, Rows] | None:
+        with open_content(file, self.options) as content:
             if content.kind == "npz" and HEADER in content.tree:
                 demos = Demos.from_arrays(content.tree)
                 self.recordings.append(Recording(file, replace(demos, format="copt").marked_checked(demos.checked)))
@@ -86,30 +91,29 @@ class _Reading:
                 self.arrays[file.parent][file.name.partition(".")[0].removesuffix("_seq")] = content.tree
             else:
                 try:
-                    self._add(content)
+                    format, rows = read_rows(content, self.options)
+                    if format != "rllib":
+                        return format, rows
+                    self.rllib[content.kind][file] = rows
                 except MissingColumns:
                     if alone or not (stream := as_stream(content.tree, self.options)):
                         raise
                     self.streams[file.parent, *re.findall(r"\d+", file.stem)][file] = stream
+        return None
 
-    def _add(self, content: Content) -> None:
-        format, rows = read_rows(content, self.options)
-        if format == "rllib":
-            self.rllib[content.kind][content.path] = rows
-        else:
-            self.recordings.append(Recording.cut(content.path, rows, format, self.options))
+    def _add(self, source: Path, format: str, rows: Rows) -> None:
+        self.recordings.append(Recording.cut(source, rows, format, self.options))
 
     def finish(self) -> None:
         for folder, arrays in self.arrays.items():
             with self._skipping(folder):
-                self._add(Content(folder, "arrays", arrays))
+                self._add(folder, *read_rows(Content(folder, "arrays", arrays), self.options))
         for streams in self.streams.values():
             with self._skipping(*streams):
-                rows = read_streams(streams, self.options)
-                self.recordings.append(Recording.cut(next(iter(streams)), rows, "streams", self.options))
+                self._add(next(iter(streams)), "streams", read_streams(streams, self.options))
         for kind, pieces in self.rllib.items():
             with self._skipping(*pieces):
                 rows = join_rows(list(pieces.values()))
                 if kind == "parquet" and len(pieces) > 1:
                     drop_rewrites(rows)
-                self.recordings.append(Recording.cut(next(iter(pieces)), rows, "rllib", self.options))
+                self._add(next(iter(pieces)), "rllib", rows)

@@ -19,7 +19,7 @@ from copt.errors import InputError
 
 _HEAD_LINES, _DECIMAL_LINES, _LINE_CHARS = 200, 2000, 2**20
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
-_VALUE = rf"(?i){_NUMBER.pattern}|\s*([\[(].*[\])]|true|false|yes|no|-?inf|[-+\u2212]?[\d.,' ]+)\s*"
+_VALUE = rf"(?i){_NUMBER.pattern}|\s*([\[(].*[\])]|true|false|yes|no|-?inf|[-+\u2212]?[\d.,'\s]+)\s*"
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0", "": "nan"}
 
 
@@ -128,8 +128,9 @@ def _stray_lines(frame: pd.DataFrame, used: list[str]) -> pd.Series:
     for i in np.flatnonzero(is_text):
         is_value[:, i] = _is_value(short.iloc[:, i])
         holds_values[i] = _is_value(frame.iloc[:, i].dropna()[:_DECIMAL_LINES]).mean() >= 0.5
-    misplaced = (filled & ~is_value & holds_values).any(axis=1) & (2 * is_value[:, is_used].sum(axis=1) < is_used.sum())
-    stray[short.index] = misplaced | ~is_value.any(axis=1)
+    misplaced, values = filled & ~is_value & holds_values, is_value[:, is_used].sum(axis=1)
+    is_remark = misplaced[:, ~is_used].any(axis=1) & (2 * values < is_used.sum())
+    stray[short.index] = is_remark | (misplaced.any(axis=1) & (values == 0)) | ~is_value.any(axis=1)
     return stray
 
 

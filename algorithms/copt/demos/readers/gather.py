@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from math import prod
 from typing import Any
 
@@ -95,11 +94,13 @@ class _Source:
         self._columns = columns
         self._lengths = None if lengths is None else numbers(lengths, "lengths").astype(int).ravel()
         self.per_episode: set[str] = set()
-        self.stored = cache(self._load)
+        self._loaded: dict[str, Any] = {}
 
-    def _load(self, name: str) -> Any:
-        values = self._columns[name]
-        return np.asarray(values) if isinstance(values, Stored) else values
+    def stored(self, name: str) -> Any:
+        """The column as the file has it, read once."""
+        if name not in self._loaded:
+            self._loaded[name] = np.asarray(values) if isinstance(values := self._columns[name], Stored) else values
+        return self._loaded[name]
 
     def _column(self, name: str) -> Any:
         values = self.stored(name)

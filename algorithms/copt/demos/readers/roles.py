@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from copt.demos.options import ReadOptions
+from copt.demos.readers.columns import natural_order
 from copt.demos.rows import MissingColumns, NoDemos
 from copt.errors import unknown
 
@@ -92,7 +93,7 @@ def _matches(pattern: str, plain: dict[str, str], groups: str) -> list[str]:
         wanted = plain_name(full)
         found = [name for name, spelled in plain.items() if spelled == wanted or spelled.startswith(wanted + "/")]
         if found := found or [name for name in plain if fnmatchcase(name.lower(), full.lower())]:
-            return found
+            return _counted(found)
     raise MissingColumns(str(unknown("column", pattern, list(plain)[:200])))
 
 
@@ -109,8 +110,14 @@ def _guess(usual: list[str], plain: dict[str, str], *, several: bool) -> list[st
             if not group and any(other in plain.values() for other in usual):
                 continue
             if kept := [name for name, spelled in (group or family).items() if group or not NEXT.search(spelled)]:
-                return kept
+                return _counted(kept)
     return []
+
+
+def _counted(names: list[str]) -> list[str]:
+    """Columns that differ only in a number (obs_0, obs_1) in that order, wherever the file has them."""
+    is_numbered = "/" not in names[0] and len({re.sub(r"\d+(?=\D*$)", "0", name) for name in names}) == 1
+    return sorted(names, key=natural_order) if is_numbered else names
 
 
 def _following(obs: list[str], plain: dict[str, str]) -> list[str]:

@@ -72,12 +72,12 @@ def read_unaligned(columns: Columns, options: ReadOptions) -> Rows | None:
         return None
     pair = [name for name in (roles["obs"][0], roles["action"][0]) if columns.form(name)[1].kind == "f"]
     filled = [_filled(numbers(columns[name], name)) for name in pair if columns.form(name)[0][:1] == shape]
-    if (
-        not filled
-        or np.logical_and.reduce(filled).mean() > 0.5
-        or (times := as_clock(columns[roles["time"][0]])) is None
-    ):
+    if not filled or np.logical_and.reduce(filled).mean() > 0.5:
         return None
+    if (times := as_clock(columns[roles["time"][0]])) is None:
+        raise InputError(
+            f"States and commands are on separate rows, so {roles['time'][0]!r} must hold numbers or dates."
+        )
     used = {name for role, names in roles.items() if role != "time" for name in names}
     return _aligned({name: Signal(times, columns[name]) for name in columns if name in used}, options)
 
