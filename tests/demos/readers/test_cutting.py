@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from copt.demos.cutting import cut
 from copt.demos.dataset import Demos, Episode
 from copt.demos.options import ReadOptions, order_text
+from copt.demos.readers import read_demos
 from copt.demos.repairs import repair
 from copt.demos.rows import Rows
 from copt.errors import InputError
@@ -132,10 +133,18 @@ def test_a_newer_stored_format_is_refused(read_arrays):
         read_arrays(copt_demos='{"version": 3}')
 
 
-def test_names_doubts_and_the_check_are_stored():
-    parts, file = (Part(path=("arm", 0), shape=(), dtype="float64"),), io.BytesIO()
+def test_version_1_opens_with_the_digest_that_it_had(fixtures):
+    demos = read_demos(fixtures.parents[2] / "service/stored/version1/demos/Pendulum-v1.npz")
+    assert demos.digest() == "cc2df20cf80a9bc884b1b3cc12e0a178c16170a41b0c07a23499e183eb8920da"
+    assert (demos.parts, demos.doubts, demos.checked) == ((), (), None)
+
+
+def test_names_doubts_and_the_check_are_stored(tmp_path):
+    parts, file = (Part(path=("arm", 0), shape=(), dtype="float64"),), tmp_path / "demos.npz"
     replace(numbered([2, 1]), parts=parts, doubts=["odd"]).marked_checked("Arm-v0").save(file)
-    loaded = Demos.load(file)
+    twice = read_demos([file, file])
+    assert (twice.parts, twice.doubts, twice.checked) == (parts, ("odd",), None)
+    loaded = read_demos(file)
     assert (loaded.parts, loaded.doubts, loaded.checked) == (parts, ("odd",), "Arm-v0")
     first, _ = loaded.split(1)
     assert (first.parts, first.doubts, first.checked) == (parts, ("odd",), None)
