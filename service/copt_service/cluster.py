@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from copt.rllib.embedded import local_ray
@@ -16,13 +16,17 @@ def in_job() -> bool:
 
 
 @contextmanager
-def connect(num_cpus: int | None = None) -> Iterator[None]:
-    """Join the cluster inside a Ray job. Anywhere else, run a private Ray with `num_cpus` (by default, all)."""
+def connect(num_cpus: int | None = None, variables: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Inside a Ray job, join its cluster and give the workers `variables`. Elsewhere, run a private Ray.
+
+    That has `num_cpus`, by default all.
+    """
     import ray
 
     if ray.is_initialized() or not in_job():
         with local_ray(num_cpus):
             yield
     else:
-        with ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR):
+        runtime_env = {"env_vars": dict(variables)} if variables else None
+        with ray.init(address="auto", runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR):
             yield

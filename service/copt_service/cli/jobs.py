@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("jobs", help="list, follow, stop, resume and fetch submitted experiments")
+    parser = commands.add_parser("jobs", help="list, follow, stop, resume, fetch and delete submitted experiments")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     added = {}
     for name, handler, summary in (
@@ -22,14 +22,16 @@ def register(commands: argparse._SubParsersAction) -> None:
         ("stop", _stop, "stop a job with a last checkpoint"),
         ("resume", _resume, "carry on after a stop or a crash, or to a larger budget"),
         ("fetch", _fetch, "bring a job's output folder here"),
+        ("delete", _delete, "delete a job's files and checkpoints; its curves stay in MLflow"),
     ):
         added[name] = action = actions.add_parser(name, help=summary, description=summary)
         if name != "list":
             action.add_argument("job", metavar="JOB", help="the id that `copt submit` printed")
-        add_cluster_options(action, launches=name == "resume")
+        add_cluster_options(action, launches=name in ("resume", "delete"))
         action.set_defaults(handler=handler)
     added["list"].add_argument("--json", action="store_true", help="print one JSON document")
     add_follow_option(added["logs"])
+    add_follow_option(added["resume"])
     added["resume"].add_argument("overrides", nargs="*", metavar="key=value", help="for example env_steps=100000")
     added["fetch"].add_argument("--out", type=Path, metavar="DIR", help="a new folder (default: copt-runs/JOB)")
 
@@ -45,7 +47,6 @@ def add_cluster_options(parser: argparse.ArgumentParser, *, launches: bool) -> N
     if launches:
         parser.add_argument("--cluster-tracking-uri", metavar="URL", help="the same server, as the head reaches it")
         parser.add_argument("--pass-env", action="append", metavar="NAME", help="a variable that the job inherits")
-        add_follow_option(parser)
 
 
 def add_follow_option(parser: argparse.ArgumentParser) -> None:
@@ -116,3 +117,8 @@ def _resume(args: argparse.Namespace) -> int:
 
 def _fetch(args: argparse.Namespace) -> None:
     print(open_jobs(args).fetch(args.job, args.out))
+
+
+def _delete(args: argparse.Namespace) -> None:
+    open_jobs(args).delete(args.job)
+    print(f"{args.job}: deleted")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from copt_service.cli.jobs import add_cluster_options, announce, open_jobs
+from copt_service.cli.jobs import add_cluster_options, add_follow_option, announce, open_jobs
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -15,6 +15,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         "--include", type=Path, action="append", default=[], metavar="PATH", help="another module or file to send"
     )
     add_cluster_options(parser, launches=True)
+    add_follow_option(parser)
     parser.set_defaults(handler=_submit)
 
 

@@ -1,4 +1,4 @@
-"""Experiments on a Ray cluster: submit, follow, stop, resume and fetch."""
+"""Experiments on a Ray cluster: submit, follow, stop, resume, fetch and delete."""
 
 from copt_service.jobs.client import Job, Jobs
 

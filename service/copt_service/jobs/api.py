@@ -1,15 +1,14 @@
 """Ray's Jobs API, with its failures put in our words."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
-from unittest.mock import patch
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from copt.errors import InputError
 from copt.redaction import redact
+from copt.rllib.embedded import environment
 from copt_service.serving.ray_node import MLFLOW_PORT_LABEL
 from copt_service.serving.tokens import token_for
 
@@ -45,13 +44,15 @@ class JobsApi:
             if not self._client:
                 logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
                 # Ray lets this variable, and then RAY_ADDRESS, overrule the address that it is given.
-                with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self._url.geturl()):
+                with environment({"RAY_API_SERVER_ADDRESS": self._url.geturl()}):
                     self._client = JobSubmissionClient(headers=dict(self._headers))
             yield self._client
         except AuthenticationError:
             what = "refused the token" if self._headers["Authorization"] else "needs a token"
             raise InputError(f"Ray at {self.address} {what}. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH.") from None
         except (OSError, RuntimeError) as error:
+            if "already exists. Please use a different submission_id" in str(error):
+                raise InputError("Another command has just started this job. See `copt jobs list`.") from None
             raise InputError(
                 f"No usable answer from Ray's Jobs API at {self.address}: {redact(str(error))[:300].rstrip('.')}. "
                 "Check --address; `copt serve` starts a cluster."
@@ -59,11 +60,23 @@ class JobsApi:
 
     def advertised_mlflow(self) -> str | None:
         """The MLflow server on the head's host, if the head carries the label that gives its port."""
-        import requests
-
-        with self.calling():
-            query = {"detail": "1", "filter_keys": "is_head_node", "filter_predicates": "=", "filter_values": "True"}
-            reply = requests.get(f"{self._url.geturl()}/api/v0/nodes", query, headers=self._headers, timeout=60)
-        heads = reply.json()["data"]["result"]["result"] if reply.ok else []
+        heads = self._state("nodes", "is_head_node", "True") or []
         port = next(filter(None, (node["labels"].get(MLFLOW_PORT_LABEL) for node in heads)), None)
         return f"{self._url.scheme}://{self._url.hostname}:{int(port)}" if port else None
+
+    def is_waiting(self, ray_job_id: str | None) -> bool:
+        """Whether the driver with this id has no trial that holds resources, and is not past its last trial."""
+        groups = self._state("placement_groups", "creator_job_id", ray_job_id) if ray_job_id else []
+        if groups is None:
+            return False
+        states = {group["state"] for group in groups}
+        return "CREATED" not in states and states != {"REMOVED"}
+
+    def _state(self, kind: str, key: str, value: str) -> list[dict[str, Any]] | None:
+        """The entries of Ray's state API with this value, or None if it does not list them."""
+        import requests
+
+        query = {"detail": "1", "limit": "10000", "filter_keys": key, "filter_predicates": "=", "filter_values": value}
+        with self.calling():
+            reply = requests.get(f"{self._url.geturl()}/api/v0/{kind}", query, headers=self._headers, timeout=60)
+        return reply.json()["data"]["result"]["result"] if reply.ok else None

@@ -1,6 +1,5 @@
-"""Packs what a cluster lacks into one folder: the experiment, the user's modules and the demonstrations."""
+"""Packs what a cluster lacks into one folder: the experiment, the user's modules, demonstrations and policies."""
 
-import hashlib
 import shutil
 import site
 import sys
@@ -8,13 +7,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from copt.errors import InputError
+from copt.files import write_atomic
+from copt.redaction import masked
 from copt_service.experiment import Experiment
-from copt_service.jobs.request import FOLDER, Request, demos_file
+from copt_service.jobs.request import FOLDER, Request, demos_file, digest_of
 from copt_service.tuning.tasks import prepare
 
 # Ray Jobs refuses uploads above 100 MiB, and copies each one to every node.
 MOST_CODE_BYTES = 75 * 2**20
 MOST_DEMOS_BYTES = 20 * 2**20
+MOST_BYTES = MOST_CODE_BYTES + MOST_DEMOS_BYTES
 _OURS = ("copt", "copt_service", "copt_configs", "__main__")
 _NEVER_SENT = shutil.ignore_patterns(".*", "__pycache__")  # a .gitignore would also make Ray drop other files
 
@@ -29,20 +31,30 @@ def pack(
     _copy_code([*_own_modules(experiment), *map(Path, include)], bundle)
     (bundle / FOLDER).mkdir()
     digests, room = {}, MOST_DEMOS_BYTES
+    policies: dict[str, str] = {}
+    init = {}
     for task in experiment.each_task():
-        if (demos := prepare(task, needs_demos=False).demos) is None:
+        prepared = prepare(task, needs_demos=False)
+        if task.init:
+            init[task.name] = policies.setdefault(task.init, f"{FOLDER}/init/{len(policies)}")
+            for name, content in prepared.init_files.items():
+                write_atomic(bundle / init[task.name] / name, content)
+        if (demos := prepared.demos) is None:
             continue
         draft = demos_file(bundle, "draft")
         demos.save(draft)
-        with draft.open("rb") as content:
-            digests[task.name] = hashlib.file_digest(content, "sha256").hexdigest()
+        digests[task.name] = digest_of(draft)
         file = draft.replace(demos_file(bundle, digests[task.name]))
         if file.stat().st_size <= room:
             room -= file.stat().st_size
         else:
             upload(file)
             file.unlink()
-    Request(id=job_id, experiment=experiment.model_dump(mode="json"), demos=digests).write(bundle)
+    if sum(file.stat().st_size for file in bundle.rglob("*") if file.is_file()) > MOST_BYTES:
+        raise InputError(
+            f"With the policies of `init`, the job exceeds {MOST_BYTES >> 20} MiB. Submit its tasks one at a time."
+        )
+    Request(id=job_id, experiment=masked(experiment.model_dump(mode="json")), demos=digests, init=init).write(bundle)
 
 
 def _own_modules(experiment: Experiment) -> set[Path]:

@@ -90,6 +90,9 @@ class Journal:
         except (OSError, ValueError):
             return Progress()
 
+    def is_sent(self, progress: Progress) -> bool:
+        return progress.offset == self.events.stat().st_size and not progress.postponed
+
     def save(self, progress: Progress) -> None:
         draft = self._progress.with_suffix(".new")
         with suppress(OSError):

@@ -24,7 +24,7 @@ class Tracker:
 
     The queue lives in `out/tracking`, so a later Tracker on the same folder reopens the same runs and sends what is
     left. The store is `uri`, else `$MLFLOW_TRACKING_URI`, else the one this folder used before, else the local one.
-    With `fork`, which is for a copy of a folder, the whole history goes to new runs and the earlier ones are left alone.
+    With `fork`, for a copy of a folder, the whole history goes to new runs and the earlier ones are left alone.
 
     Always `close` it. If this process ends without that, the runs that are still open are marked as failed.
     """
@@ -43,6 +43,12 @@ class Tracker:
         )
         self._run_ids: dict[str, str] = {}
         self._sender = self._start_sender(uri) if find_spec("mlflow") else None
+
+    @staticmethod
+    def has_sent_all(out: Path) -> bool:
+        """Whether the earlier Trackers of this folder have left nothing to send."""
+        journal = Journal(out)
+        return journal.is_sent(journal.progress())
 
     def start(
         self,
@@ -88,8 +94,7 @@ class Tracker:
         offset, deadline, warned = -1, 0.0, False
         while True:
             progress = self._journal.progress()
-            read = self._journal.write_pending() and progress.offset == self._journal.events.stat().st_size
-            if read and not progress.postponed:
+            if self._journal.write_pending() and self._journal.is_sent(progress):
                 self._run_ids = progress.run_ids
                 return True
             if progress.offset != offset:

@@ -20,8 +20,9 @@ def possible_workers() -> list[Node] | None:
 
     Where an autoscaler does not say what its nodes hold, they are taken to have one CPU each.
     """
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]  # tells the cluster from a private Ray beside it
     try:
-        settings = _kuberay_settings() or _launcher_settings()
+        settings = _kuberay_settings(port) or _launcher_settings(port)
     except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
         log.warning("Cannot read the autoscaler's settings (%s), so each trial asks for one CPU and no GPU.", error)
         return [{"CPU": 1}] * MOST_NODES
@@ -40,9 +41,9 @@ def workers_in(settings: dict[str, Any]) -> list[Node]:
     return sorted(workers, key=lambda node: (node.get("GPU", 0), node["CPU"]), reverse=True)[:overall]
 
 
-def _kuberay_settings() -> dict[str, Any] | None:
+def _kuberay_settings(port: str) -> dict[str, Any] | None:
     """KubeRay runs the autoscaler beside the head in place of Ray's monitor, and lets that pod read its RayCluster."""
-    if "--no-monitor" not in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):
+    if "--no-monitor" not in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "") or os.environ.get("RAY_PORT") != port:
         return None
     from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
 
@@ -50,9 +51,8 @@ def _kuberay_settings() -> dict[str, Any] | None:
     return AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], namespace)()
 
 
-def _launcher_settings() -> dict[str, Any] | None:
+def _launcher_settings(port: str) -> dict[str, Any] | None:
     """The file of `ray start --autoscaling-config`, which `ray up` uses too. It is named to this cluster's monitor."""
-    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline", "uids"]):
         options = dict(word.split("=", 1) for word in process.info["cmdline"] or [] if "=" in word)
         ours = options.get("--gcs-address", "").endswith(f":{port}") and process.info["uids"].real == os.getuid()
