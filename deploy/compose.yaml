@@ -3,7 +3,7 @@ name: copt
 
 x-copt: &copt
   image: copt:cpu
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  pull_policy: never # the service `bucket` builds it; several building one tag at once can fail
   init: true
   restart: unless-stopped
 
@@ -25,7 +25,7 @@ x-worker: &worker
   command: copt serve --join head:6379
   environment:
     <<: [*ray-login, *s3-login]
-  shm_size: 2gb
+  shm_size: 2gb # `copt serve` sizes Ray's object store to fit
   depends_on:
     head: {condition: service_healthy}
 
@@ -51,6 +51,7 @@ services:
 
   bucket:
     <<: *copt
+    build: {context: .., dockerfile: deploy/Dockerfile}
     restart: on-failure
     command:
       - python

@@ -10,14 +10,15 @@ apiVersion: ray.io/v1
 kind: RayCluster
 metadata: {name: copt}
 spec:
-  rayVersion: 2.61.0
+  rayVersion: "2.61.0"
   authOptions: {mode: token, secretName: copt-login}
   enableInTreeAutoscaling: true
   autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
   headGroupSpec:
+    labels:
+      copt/mlflow-port: "5000" # where clients find MLflow when both ports are forwarded
     rayStartParams:
       num-cpus: "0" # drivers only: a trial here could take the whole cluster down with it
-      labels: copt/mlflow-port=5000 # where clients find MLflow when both ports are forwarded
     template:
       spec:
         securityContext: {fsGroup: 1000}

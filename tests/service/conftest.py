@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -17,7 +18,7 @@ import pytest
 import yaml
 
 from copt.demos.dataset import Demos, Episode
-from copt.rllib.embedded import kill
+from copt.rllib.embedded import environment, kill
 from copt_service.cluster import local_ray
 from copt_service.serving.network import answers, usable_port
 from copt_service.tracking import open_client
@@ -124,6 +125,24 @@ def machines(tmp_path_factory):
     machines.stop_all()
 
 
+@pytest.fixture(scope="module")
+def accounts(machines):
+    """An MLflow server with the accounts `ann` and `bob`, who cannot see each other's runs.
+
+    `with accounts.login(name):` acts as one of them. `accounts.admin` manages permissions.
+    """
+    from mlflow.server.auth.client import AuthServiceClient
+
+    def login(name):
+        return environment({"MLFLOW_TRACKING_USERNAME": name, "MLFLOW_TRACKING_PASSWORD": f"password-of-{name}"})
+
+    with login("admin"):
+        uri = machines.ui("--port=0", f"--store=sqlite:///{machines.folder}/accounts/mlflow.db")["MLflow"]
+        for name in ("ann", "bob"):
+            (admin := AuthServiceClient(uri)).create_user(name, f"password-of-{name}")
+    return SimpleNamespace(uri=uri, login=login, admin=admin, artifacts=machines.folder / "accounts" / "artifacts")
+
+
 @pytest.fixture
 def s3(machines, monkeypatch, tmp_path):
     """A client of a SeaweedFS server that holds the bucket `copt`. Its address and login are in the environment."""
@@ -154,12 +173,14 @@ def s3(machines, monkeypatch, tmp_path):
 
 
 SLIDER = """
-import os, pathlib, time
+import hashlib, os, pathlib, time
 import gymnasium, numpy as np, psutil
 from slider_sensors import sense
 
 class Slider(gymnasium.Env):
-    def __init__(self, width, trace, needs=None):
+    def __init__(self, width, trace, needs=None, api_key=None):
+        if api_key and hashlib.sha256(api_key.encode()).hexdigest()[:8] != "98d498ea":
+            raise ValueError("wrong key")
         if needs:
             __import__(needs)
         self.width, self.trace = width, pathlib.Path(trace)
@@ -170,6 +191,7 @@ class Slider(gymnasium.Env):
         super().reset(seed=seed)
         self.x = self.np_random.uniform(-1, 1)
         (self.trace / f"{os.environ.get('NODE')} {psutil.Process().name()[:15]}").touch()
+        (self.trace / "home").write_text(os.environ["HOME"])
         return sense(self.x, self.width), {}
 
     def step(self, action):
@@ -191,7 +213,7 @@ def slider(tmp_path_factory):
     """Writes a user's project (two modules, demonstrations, a tiny experiment) and returns the experiment's file.
 
     The environment notes each node and process that runs it in `trace/` beside the project, and takes its time while
-    that folder holds a file named `slow`.
+    that folder holds a file named `slow`. The only `api_key` that it takes is `key-to-the-simulator`.
     """
 
     def write(*, width=2, episodes=3, steps=20, **keys):

@@ -53,7 +53,8 @@ def withdraw(run: RunFiles) -> None:
 def delete(files: Files, run: RunFiles, *, with_demos: bool) -> None:
     """Delete a job's files and, `with_demos`, the large demonstrations that no other job uses."""
     digests = [name.removeprefix(demos_tag("")) for name in run.tags() if name.startswith(demos_tag(""))]
-    fail_open_runs(files, run)
+    with suppress(Unreachable):  # those runs may be gone already
+        fail_open_runs(files, run)
     run.delete()
     for digest in digests if with_demos else []:
         if digest.isalnum() and not files.tagged(demos_tag(digest), "true"):
