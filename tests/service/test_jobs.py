@@ -1,10 +1,12 @@
-"""One `copt serve` with a second node and an MLflow login, used as its users would."""
+"""One `copt serve` with a second node and nothing set up, used as its users would."""
 
 import json
+import os
 import shutil
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,13 +15,17 @@ import psutil
 import pytest
 import requests
 
+from copt.cache import cache_dir
 from copt.core.policy import Policy
 from copt.errors import InputError
+from copt.local import train
+from copt_service.experiment import load_experiment
 from copt_service.jobs import Jobs
 from copt_service.serving.network import LOCALHOST, usable_port
 from copt_service.tracking import open_client
 
-PASSWORD = "correct-horse-battery"
+KEY = "key-to-the-simulator"
+PASSED = "a-token-from-the-client"
 NAME = """it's "$(touch pwned)"; `touch pwned` & <b>bold</b> ${HOME}"""
 
 
@@ -27,22 +33,32 @@ NAME = """it's "$(touch pwned)"; `touch pwned` & <b>bold</b> ${HOME}"""
 def service(machines):
     (library := machines.folder / "only-on-the-head").mkdir()
     (library / "rare_library.py").touch()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_TRACKING_USERNAME", "admin")
-        patch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
-        head = machines.head("--cpus=2", PYTHONPATH=str(library))
-        worker = machines.worker(head, "--cpus=1")
-        token_file = Path(head["Token: +in"].rstrip(","))
-        yield SimpleNamespace(
-            head=head, worker=worker, address=head["Ray Jobs"], token_file=token_file, library=library
-        )
+    (temporary := machines.folder / "a-temporary-folder-with-a-long-path-as-on-macos").mkdir()
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(library)]))
+    head = machines.head("--cpus=2", PYTHONPATH=path, TMPDIR=str(temporary))
+    return SimpleNamespace(
+        head=head,
+        worker=machines.worker(head, "--cpus=1", TMPDIR=str(temporary)),
+        address=head["Ray Jobs"],
+        token_file=Path(head["Token: +in"].rstrip(",")),
+        password_file=Path(head["with the password in"]),
+        path=path,
+    )
 
 
 @pytest.fixture(scope="module")
 def job(machines, service, slider):
-    """Two seeds on two runners, submitted and fetched through the command line."""
-    file = slider(seeds=[0, 1], stack=True, resources={"runners": 2, "cpus": 1, "cpus_per_runner": 1})
-    sent = machines.copt("submit", file, f"name={NAME}", "--address", service.address)
+    """Two seeds on two runners, from two files and a policy, submitted and fetched through the command line."""
+    resources = {"runners": 2, "cpus": 1, "cpus_per_runner": 1}
+    file = slider(seeds=[0, 1], stack=True, resources=resources, demos=["demos.npz", "more.npz"], init="start")
+    shutil.copy(slider(episodes=2, steps=10).with_name("demos.npz"), file.with_name("more.npz"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(file.parent)
+        spec = load_experiment(file).env[0].spec
+        start = train(spec, method="expert", hyperparameters={"width": 16}, env_steps=0, compile=False).policy()
+    start.save(file.with_name("start"))
+    arguments = [f"name={NAME}", f"env.kwargs.api_key={KEY}", "--pass-env=ROBOT_TOKEN", "--address", service.address]
+    sent = machines.copt("submit", file, *arguments, ROBOT_TOKEN=PASSED)
     assert sent.returncode == 0, sent.stderr
     shutil.rmtree(file.parent)  # the cluster shares no disk with its client
     job_id, out = sent.stdout.strip(), machines.folder / "fetched"
@@ -59,6 +75,12 @@ def test_a_job_uses_runners_on_both_nodes_and_its_runs_reach_mlflow(service, job
     assert {"head ray::ImitationR", "worker ray::ImitationR"} <= {file.name for file in job.trace.iterdir()}
     assert len(assert_tracked(job.out, service.head["MLflow"], [0, 200, 400])["runs"]) == 2
     assert list(job.out.rglob("*.ckpt"))
+    assert (job.trace / "home").read_text() == os.environ["HOME"]
+
+
+def test_a_job_carries_its_files_of_demonstrations_and_its_starting_policy(job):
+    assert [run["num_demos"] for run in job.results["runs"]] == [3 + 2] * 2
+    assert len(list(job.out.glob("init/*/policy.safetensors"))) == 1
 
 
 def test_a_name_full_of_shell_characters_stays_text(machines, service, job):
@@ -81,7 +103,9 @@ print(json.dumps(mlflow.pyfunc.load_model(sys.argv[2]).predict(np.float32(json.l
 def test_the_logged_model_acts_like_the_policy_without_ray_or_copt(service, job):
     run, obs = job.results["runs"][1], [[0.1, 0.2], [-0.3, 0.4], [0.9, -0.9]]
     arguments = [service.head["MLflow"], f"runs:/{run['mlflow_run_id']}/policy", json.dumps(obs)]
-    loaded = subprocess.run([sys.executable, "-c", LOAD_MODEL, *arguments], capture_output=True, text=True)
+    login = {"MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": service.password_file.read_text()}
+    command = [sys.executable, "-c", LOAD_MODEL, *arguments]
+    loaded = subprocess.run(command, env=os.environ | login, capture_output=True, text=True)
     assert loaded.returncode == 0, loaded.stderr
     expected = Policy.load(job.out / run["policy"]).act(np.float32(obs))
     np.testing.assert_allclose(json.loads(loaded.stdout), expected, atol=1e-6)
@@ -97,7 +121,7 @@ def test_the_mlflow_ui_shows_the_parent_its_children_and_the_curve(service, job,
     with sync_playwright() as playwright:
         offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-        login = {"username": "admin", "password": PASSWORD}
+        login = {"username": "admin", "password": service.password_file.read_text()}
         page = browser.new_page(http_credentials=login, viewport={"width": 1500, "height": 1000})
         page.set_default_timeout(180_000)
         page.goto(f"{experiment}/runs/{parent}")
@@ -115,30 +139,36 @@ def test_the_mlflow_ui_shows_the_parent_its_children_and_the_curve(service, job,
     np.testing.assert_allclose(np.transpose(drawn), runs[0]["curve"])
 
 
-def test_a_missing_or_wrong_token_or_password_is_refused(service, job, tmp_path, monkeypatch):
-    assert requests.get(f"{service.address}/api/jobs/").status_code == 401
-    assert requests.get(f"{service.head['MLflow']}/api/2.0/mlflow/experiments/get?experiment_id=0").status_code == 401
-    assert stat.S_IMODE(service.token_file.stat().st_mode) == 0o600
+def test_another_account_can_neither_read_nor_change_anything(machines, service, job, tmp_path, monkeypatch):
+    mlflow, address = service.head["MLflow"], service.address
+    assert requests.get(f"{address}/api/jobs/").status_code == 401
+    assert requests.get(f"{mlflow}/api/2.0/mlflow/experiments/get?experiment_id=0").status_code == 401
+    assert requests.put(f"{mlflow}/api/2.0/mlflow-artifacts/artifacts/1/slider.py", b"").status_code == 401
+    private = [service.token_file, service.password_file, Path(service.head["Logs"]), machines.folder / "head-0"]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in private] == [0o600, 0o600, 0o700, 0o700]
     with pytest.raises(InputError, match="refused the token"):
-        Jobs(service.address, token="wrong").submit("quickstart")
-    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "not-the-password")
-    with pytest.raises(InputError, match="MLFLOW_TRACKING_PASSWORD"):
-        Jobs(service.address).fetch(job.id, tmp_path / "out")
+        Jobs(address, token="wrong").submit("quickstart")
+    jobs = Jobs(address)
     monkeypatch.setenv("HOME", str(tmp_path))  # another user of this machine
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(InputError, match="MLFLOW_TRACKING_PASSWORD"):
+        jobs.fetch(job.id, tmp_path / "out")
     with pytest.raises(InputError, match="needs a token"):
         Jobs(service.address).list()
 
 
 def test_no_secret_reaches_a_log_a_result_a_store_or_a_command_line(machines, service, job):
     token = service.token_file.read_text()
-    files = [file for folder in (machines.folder, Path(service.head["Logs"])) for file in folder.rglob("*")]
+    files = [file for file in machines.folder.rglob("*")]  # the nodes' temporary folders among them
     texts = {file: file.read_bytes() for file in files if file.is_file()}
-    assert {"mlflow.db", "results.json", "raylet.out", "mlflow.log"} <= {file.name for file in texts}
+    assert {"mlflow.db", "results.json", "request.json", "raylet.out", "mlflow.log"} <= {file.name for file in texts}
     texts["printed"] = job.printed.encode()
     texts["jobs"] = requests.get(f"{service.address}/api/jobs/", headers={"Authorization": f"Bearer {token}"}).content
     texts["commands"] = repr([process.as_dict(["cmdline"]) for process in service.head.family()]).encode()
-    assert not [name for name, text in texts.items() if token.encode() in text or PASSWORD.encode() in text]
+    for secret in (token, service.password_file.read_text(), KEY):
+        assert not [name for name, text in texts.items() if secret.encode() in text]
+    # Ray logs its workers' variables on each node, in a folder that only the node's account can read.
+    assert not [name for name, text in texts.items() if PASSED.encode() in text and "/logs/" not in str(name)]
 
 
 def test_everything_listens_on_loopback_only(service):
@@ -164,12 +194,45 @@ def test_mistaken_requests_are_explained(service, job, monkeypatch):
 
 def test_an_import_missing_on_a_worker_is_named(machines, service, slider):
     arguments = [slider(), "env.kwargs.needs=rare_library", "--follow", "--address", service.address]
-    failed = machines.copt("submit", *arguments, PYTHONPATH=str(service.library))
+    failed = machines.copt("submit", *arguments, PYTHONPATH=service.path)
     assert failed.returncode == 1, failed.stderr
     assert "On node" in failed.stdout and "rare_library" in failed.stdout and "Traceback" not in failed.stdout
+
+
+@pytest.mark.slow
+def test_of_two_resumes_at_once_one_is_refused_and_the_other_is_pending_while_it_waits(machines, service, job):
+    def resume(_):
+        try:
+            return Jobs(service.address).resume(job.id, ["env_steps=1e6", "resources.cpus=9", "resources.wait_s=900"])
+        except InputError as error:
+            return error
+
+    with ThreadPoolExecutor() as pool:
+        outcomes = list(pool.map(resume, range(2)))
+    assert sorted(type(outcome).__name__ for outcome in outcomes) == ["InputError", "str"]
+    jobs = Jobs(service.address)
+    with pytest.raises(InputError, match="still running"):
+        jobs.delete(job.id)
+    machines.until(lambda: jobs.get(job.id).done or "Waiting up to" in jobs.logs(job.id))
+    assert jobs.get(job.id).status == "pending", jobs.logs(job.id)  # no node has nine CPUs
+    assert jobs.stop(job.id).status == "stopped"
+
+
+@pytest.mark.slow
+def test_deleting_a_job_removes_its_files_and_keeps_its_curves(machines, service, job, tmp_path):
+    deleted = machines.copt("jobs", "delete", job.id, "--address", service.address)
+    assert deleted.returncode == 0, deleted.stderr
+    jobs = Jobs(service.address)
+    assert job.id not in [listed.id for listed in jobs.list()]
+    assert not (machines.folder / "head-0" / "jobs" / job.id).exists()
+    assert not list((machines.folder / "head-0").rglob("*.ckpt"))
+    assert not [file for file in cache_dir("secrets").iterdir() if KEY in file.read_text()]
+    with pytest.raises(InputError, match="Neither"):
+        jobs.fetch(job.id, tmp_path / "out")
+    assert open_client(service.head["MLflow"]).get_metric_history(job.results["runs"][0]["mlflow_run_id"], "eval/return")
 
 
 def test_ctrl_c_leaves_no_process_and_no_token(service):
     assert service.worker.interrupt() == (0, [])
     assert service.head.interrupt() == (0, [])
-    assert not service.token_file.exists()
+    assert not service.token_file.exists() and not service.password_file.exists()
