@@ -229,7 +229,9 @@ def test_deleting_a_job_removes_its_files_and_keeps_its_curves(machines, service
     assert not [file for file in cache_dir("secrets").iterdir() if KEY in file.read_text()]
     with pytest.raises(InputError, match="Neither"):
         jobs.fetch(job.id, tmp_path / "out")
-    assert open_client(service.head["MLflow"]).get_metric_history(job.results["runs"][0]["mlflow_run_id"], "eval/return")
+    assert open_client(service.head["MLflow"]).get_metric_history(
+        job.results["runs"][0]["mlflow_run_id"], "eval/return"
+    )
 
 
 def test_ctrl_c_leaves_no_process_and_no_token(service):

@@ -147,6 +147,6 @@ class Driver:
             callbacks=[Monitor(recorder, prints, stop)],
             max_failures=resources.retries,
             max_concurrent_trials=resources.max_concurrent or (expected_trials(experiment, len(first)) * adaptive),
-            max_pending=200 if self.cluster.autoscaling else 1 if adaptive else int(self.cluster.total("CPU")) + 1,
+            max_pending=self.cluster.most_pending(resources, adaptive=adaptive),
             reuse_actors=True,
         )
