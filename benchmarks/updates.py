@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.products import ProductCounter, peak_gflops
 from benchmarks.workload import DEVICE, plan_for, rate
-from copt.core.programs import can_compile
+from copt.core.kernels import can_compile
 from copt.core.schedule import Schedule
 from copt.envs import make_env
 from copt.methods import build_method, names

@@ -26,6 +26,7 @@ class Part:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Part":
+        """The inverse of `asdict`, also after a round trip through JSON."""
         return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
 
     @property

@@ -69,9 +69,6 @@ class Replica:
     average: Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
-Progress, Team = LearnerStatus, Replica  # TRANSITION
-
-
 class SavedReward(Protocol):
     """What an agent reads of a `LearnedReward`."""
 
@@ -99,13 +96,11 @@ class Agent:
         architecture: Architecture | None = None,
         nets: Networks | None = None,
         replica: Replica | None = None,
-        team: Replica | None = None,  # TRANSITION
     ) -> None:
         """`env_steps` only bounds the replay. `nets`, if given, come from the method's `build`.
 
         If compiling fails, `compile="auto"` goes on without it and leaves a notice, and `True` raises.
         """
-        replica = replica or team  # TRANSITION
         self.runs, self.replica, self.device = runs, replica, torch.device(device)
         self.compile = replica is None and compile
         self.capture = self.device.type == "cuda" and replica is None

@@ -34,6 +34,7 @@ class Draws:
         return self.pool[:, start : start + count].view(runs, *shape)
 
     def normal(self, *shape: int) -> Tensor:
+        """Standard normal values, shaped [runs, *shape]."""
         return standard_normal(self.uniform(*shape))
 
 

@@ -51,6 +51,7 @@ def trunk(copies: int, inputs: int, width: int) -> list[nn.Module]:
 
 
 def relu() -> nn.Module:
+    """The default activation."""
     return nn.ReLU(inplace=True)
 
 

@@ -150,8 +150,6 @@ class Method(
 
     def build(self, architecture: Architecture, seeds: list[int]) -> Networks:
         """The `networks` of a stack, with each run's first weights drawn from its seed."""
-        if isinstance(architecture, Spaces):  # TRANSITION
-            architecture = self.architecture(architecture)
         networks = self.networks(len(seeds), architecture)
         for name, network in networks.items():
             copy_of = {"target": "critic", "average": "policy"}

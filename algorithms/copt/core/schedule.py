@@ -6,6 +6,8 @@ from copt.core.method import Method
 
 
 class Schedule:
+    """The rounds, updates and reward cycles of one method."""
+
     def __init__(self, method: Method) -> None:
         self.method = method
         self.for_critic, for_reward, _ = method.reward_cycle
@@ -24,9 +26,11 @@ class Schedule:
         return end
 
     def cycles(self, env_steps: int) -> int:
+        """How many reward cycles are complete."""
         return env_steps // self.cycle if self.cycle else 0
 
     def updates(self, env_steps: int) -> int:
+        """How many updates are due in all."""
         if self.cycle:
             env_steps = self.cycles(env_steps) * self.for_critic + min(env_steps % self.cycle, self.for_critic)
         ratio = Fraction(self.method.updates_per_step).limit_denominator(1 << 20)
@@ -34,4 +38,5 @@ class Schedule:
 
 
 def next_multiple(value: int, period: int) -> int:
+    """The least multiple of `period` above `value`."""
     return (value // period + 1) * period

@@ -72,9 +72,11 @@ class DensityReward(Method):
         return expert, policy
 
     def density_loss(self, ctx: Context) -> Tensor:
+        """The paper's reward loss."""
         return density_reward_loss(*self.contrast_densities(ctx), self.beta, REWARD_FLOOR)
 
     def density_moves(self) -> dict[str, Rule]:
+        """The networks that the density step moves."""
         return {"density": Rule(self.density_rate, weight_decay=self.density_decay)}
 
     def reward_steps(self) -> list[Step]:
@@ -125,6 +127,7 @@ class CoptAil(DensityReward):
         return super().density_moves() | {"level": Rule(LEVEL_RATE, "sgd")}
 
     def discriminator_loss(self, ctx: Context) -> Tensor:
+        """The logistic loss on (s, s'), with a gradient penalty centred on 0."""
         moves = self.move(ctx.nets, ctx.contrast(self.reward_rows, newest=self.recent_rows))
         return contrast_loss(ctx, ctx.nets.discriminator, moves, discriminator_loss, self.penalty_weight, centre=0)
 

@@ -16,6 +16,8 @@ ACTION_EDGE = 1 - 1e-5
 
 @dataclass(frozen=True, kw_only=True)
 class AuthorsCloning(Method):
+    """The cloning loss of the authors' code, which their ablations share."""
+
     atanh_weight: Weight = 0.1
     """The weight in cloning of the squared error before tanh."""
 

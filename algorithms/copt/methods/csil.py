@@ -88,6 +88,7 @@ class Csil(Method):
         return nets.unless_absorbed(batch.obs, ratio, 0.0)
 
     def density_loss(self, ctx: Context) -> Tensor:
+        """Raises the reward on the expert's rows, and lowers it towards 0 on the learner's."""
         expert, policy = self.reward(ctx.nets, ctx.contrast(self.reward_rows)).chunk(2, 1)
         return density_reward_loss(expert, policy, 1.0, REWARD_FLOOR) - 1
 

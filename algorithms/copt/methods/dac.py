@@ -20,6 +20,8 @@ from copt.methods.presets import PUBLISHED
 
 @dataclass(frozen=True, kw_only=True)
 class Dac(Method):
+    """The reward is a function of the logit of a discriminator of (s, a)."""
+
     reward_networks = ("discriminator",)
 
     reward_form: Literal["logit", "positive", "negative"] = "logit"
@@ -44,6 +46,7 @@ class Dac(Method):
         return softplus(logit) if self.reward_form == "positive" else -softplus(-logit)
 
     def reward_loss(self, ctx: Context) -> Tensor:
+        """The logistic loss, with a gradient penalty centred on 1."""
         rows = ctx.contrast(self.reward_rows).pair
         return contrast_loss(ctx, ctx.nets.discriminator, rows, discriminator_loss, self.penalty_weight, centre=1)
 

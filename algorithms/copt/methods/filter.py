@@ -53,6 +53,7 @@ class Filter(Method):
         return nets.reward(batch.pair)
 
     def reward_loss(self, ctx: Context) -> Tensor:
+        """E_π[r] - E_E[r] on the reward's own rollouts, with a gradient penalty."""
         rows = ctx.contrast(self.reward_rows, ROLLOUTS).pair
         return contrast_loss(ctx, ctx.nets.reward, rows, moment_loss, self.penalty_weight, centre=SLOPE)
 

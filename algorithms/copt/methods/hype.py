@@ -11,6 +11,8 @@ from copt.methods.filter import PUBLISHED_FILTER, Filter
 
 @dataclass(frozen=True, kw_only=True)
 class Hype(Filter):
+    """Moment matching whose critic also learns from expert rows."""
+
     expert_resets: Share = 0.0
     expert_share: Share = 0.5
     rollouts_kept: Count = 4000

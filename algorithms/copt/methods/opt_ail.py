@@ -34,6 +34,7 @@ class OptAil(AuthorsCloning):
         return nets.reward(batch.pair)
 
     def reward_loss(self, ctx: Context) -> Tensor:
+        """E_π[r] - E_E[r], with a gradient penalty centred on 1."""
         rows = ctx.contrast(self.reward_rows).pair
         return contrast_loss(ctx, ctx.nets.reward, rows, moment_loss, self.penalty_weight, centre=1)
 

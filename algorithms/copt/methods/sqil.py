@@ -12,6 +12,8 @@ from copt.methods.presets import PUBLISHED
 
 @dataclass(frozen=True, kw_only=True)
 class Sqil(Method):
+    """Soft actor-critic on constant rewards, with nothing else to learn."""
+
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
         return batch.expert
 
