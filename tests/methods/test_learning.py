@@ -25,9 +25,9 @@ CYCLES = {"cycle_steps_for_critic": 40, "cycle_steps_for_reward": 20, "reward_re
 WINDOWS = {"history": 2, "chunk": 2, "n_step": 3}
 
 
-def returns(spec, demos, name, settings, env_steps=1250):
+def returns(spec, demos, name, settings):
     """The mean return before any interaction, and at the end."""
-    options = {"env_steps": env_steps, "eval_every": env_steps, "eval_episodes": 10, "seeds": (0, 1, 2)}
+    options = {"env_steps": 1250, "eval_every": 1250, "eval_episodes": 10, "seeds": (0, 1, 2)}
     trainer = copt.train(spec, demos, method=name, hyperparameters=SMALL | settings, device="cpu", **options)
     return np.mean([[run[0]["mean_return"], run[-1]["mean_return"]] for run in trainer.evaluations], 0)
 
@@ -88,5 +88,5 @@ def test_multi_discrete_actions_are_learned_by_interaction(monkeypatch):
         obs = [env.reset(seed=seed)[0]]
         obs += [env.step(1 - np.sign(env.place).astype(int))[0] for _ in range(10)]
         episodes.append(Episode(np.array(obs), 1 - np.sign(obs[:-1]).astype(int)))
-    first, last = returns("Grid-v0", copt.Demos(episodes), "sqil", {}, env_steps=600)
+    first, last = returns("Grid-v0", copt.Demos(episodes), "sqil", {})
     assert first < 3 and last > 7.5  # the expert arrives within three steps, and so earns at least 8
