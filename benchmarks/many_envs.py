@@ -11,7 +11,7 @@ from copt.demos.experts import bundled_demos
 from copt.demos.record import record_demos
 from copt.envs import EnvSpec, make_env
 from copt.local import train
-from copt.rollout.evaluation import score
+from copt.scores import score
 
 ENVS = 256
 CARTPOLE = "dm_control/cartpole-swingup"
@@ -56,5 +56,5 @@ def measure(quick: bool) -> dict[str, Any]:
             "updates": trainer.progress.updates,
             "cpu_s": time.process_time() - start,
         }
-        print(name, [round(point["mean_return"]) for point in curve], *trainer.notices, sep="\n  ", flush=True)
+        print(name, figures[name], [round(point["mean_return"]) for point in curve], flush=True)
     return figures

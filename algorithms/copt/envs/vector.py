@@ -1,5 +1,6 @@
 """A `gymnasium.vector.VectorEnv` with NumPy values and one convention for final observations."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -106,7 +107,9 @@ class VectorAdapter(gymnasium.Env):
         arguments: dict[str, Any] = {} if mask.all() else {"options": {"reset_mask": mask.copy()}}
         if seeds is not None and (self._takes_seed_lists or mask.all()):
             arguments["seed"] = seeds.tolist() if self._takes_seed_lists else int(seeds[0]) % (1 << 30)
-        obs, _ = self.vector_env.reset(**arguments)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*seed.* is ignored")  # EnvPool's, at every reset
+            obs, _ = self.vector_env.reset(**arguments)
         self._tensor = obs
         while isinstance(self._tensor, Mapping | tuple):
             self._tensor = next(iter(self._tensor.values() if isinstance(self._tensor, Mapping) else self._tensor))

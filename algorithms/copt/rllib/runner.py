@@ -95,7 +95,7 @@ class ImitationRunner(EnvRunner, Checkpointable):
             load_weights(self.module.actor, select(request.weights, [0]))
         else:
             reporter = self._reporters[1]
-            self.module.load_state_dict(request.policy.state_dict())
+            self.module.load_state_dict(request.episodes[0].policy.state_dict())
         token = _serving.set(self)
         try:
             result = self.worker.serve(request)

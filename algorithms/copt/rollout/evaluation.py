@@ -61,13 +61,6 @@ class Evaluation(NamedTuple):
     """Whether there were several episodes and all were the same."""
 
 
-def score(mean_return: float | None, expert_return: float | None) -> float | None:
-    """1 at the expert's return. It is return / expert where the expert's is positive, and always rises with return."""
-    if mean_return is None or not expert_return:
-        return None
-    return mean_return / expert_return if expert_return > 0 else 2 - mean_return / expert_return
-
-
 def state_distance(visited: np.ndarray, shown: np.ndarray) -> float:
     """The mean distance to the other set's nearest row, averaged both ways, as a root mean square over columns.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -69,12 +70,12 @@ def play(
     most = 1 if raw else min(batch or LOCK_STEP, episodes)
     with Simulators(EnvSpec(spec) if isinstance(spec, str) else spec) as simulators:
         seeds = [episode_seed(seed, episode) for episode in range(episodes)]
-        return play_in(simulators.for_episodes(most), act, seeds, states=states, batch=most, raw=raw)
+        return play_in(simulators.for_episodes(most), [act] * episodes, seeds, states=states, batch=most, raw=raw)
 
 
 def play_in(
     simulator: Simulator,
-    act: Act,
+    acts: Sequence[Act],
     seeds: Sequence[int],
     *,
     states: bool = False,
@@ -82,9 +83,10 @@ def play_in(
     raw: bool = False,
     observer: Observer | None = None,
 ) -> list[Played]:
-    """Play one episode for each of `seeds` in a simulator that stays open. The options are those of `play`."""
-    act = getattr(act, "act", act)
-    reset = getattr(getattr(act, "__self__", act), "reset", None)
+    """Play one episode for each of `acts` and `seeds`, in a simulator that stays open. See `play` for the options.
+
+    The episodes of one policy must be neighbours, and it acts for those that run side by side in one call.
+    """
     states = states and isinstance(simulator, EnvList) and can_set_state(simulator.env)
     played: list[Played] = []
     while left := seeds[len(played) :]:
@@ -95,10 +97,23 @@ def play_in(
             simulator.reset(range(simulator.size), np.resize(left, simulator.size).tolist())
             if (simulator.obs[:count] == simulator.obs[0]).all():  # copies that ignore seeds may all run alike
                 count = 1
-        if reset:
-            reset()
-        played += _lock_step(simulator, act, count, states, raw, observer)
+        started = _started(acts[len(played) : len(played) + count])
+        played += _lock_step(simulator, started, count, states, raw, observer)
     return played
+
+
+def _started(acts: Sequence[Act]) -> Act:
+    """Reset the policies of a batch of episodes, and join them into one function."""
+    policies, start = [], 0
+    for _, group in groupby(acts, id):
+        given, *others = group
+        act = getattr(given, "act", given)
+        if reset := getattr(getattr(act, "__self__", act), "reset", None):
+            reset()
+        policies.append((act, slice(start, start := start + 1 + len(others))))
+    if len(policies) == 1:
+        return policies[0][0]
+    return lambda obs: np.concatenate([act(obs[rows]) for act, rows in policies])
 
 
 def _lock_step(

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from math import inf, isfinite
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from copt.methods.learned_reward import LearnedReward
 from copt.rollout.evaluation import Evaluation, Reference, evaluate
 from copt.rollout.play import episode_seed
 from copt.training.plan import Plan
-from copt.training.workers import EvaluationRequest, Pending, Workers
+from copt.training.workers import EvaluationRequest, Pending, PolicyEpisodes, Workers
 
 IN_FLIGHT = 2
 """Evaluations for each run. Training waits beyond this, so that slow evaluation cannot pile up work without limit."""
@@ -106,32 +107,24 @@ class Evaluator:
     def hand_out(self, env_steps: int) -> None:
         """Start every evaluation that is waiting."""
         self.handed_out_at = env_steps
-        for queued in self.queue:
-            queued.pending = queued.pending or self.submit(queued.candidate)
+        waiting = [queued for queued in self.queue if not queued.pending]
+        if not self.plan.simulator.vector:
+            for queued in waiting:
+                queued.pending = self.submit(queued.candidate)
+            return
+        # A vector environment steps all its slots anyway, so it plays for several policies at once.
+        for worker in range(self.workers.count):
+            if own := [queued for queued in waiting if queued.candidate.run % self.workers.count == worker]:
+                results = self._request(worker, [self._episodes(queued.candidate) for queued in own], whole=True)
+                for queued, pending in zip(own, results, strict=True):
+                    queued.pending = pending
 
     def submit(self, candidate: Candidate, *, fresh: bool = False) -> Pending:
-        """Start evaluating a candidate. The result is an `Evaluation` or a `Failure`.
-
-        Every evaluation of a run uses the same seeds, none of which training sees, unless it is to be `fresh`.
-        """
-        self.before_each()
-        plan, run = self.plan, candidate.run
-        seed = derive_seed(plan.runs[run].seed, *(("confirmation", candidate.env_steps) if fresh else ("evaluation",)))
-        episodes = max(2 * plan.eval_episodes, FEWEST_CONFIRMING_EPISODES) if fresh else plan.eval_episodes
-        seeds = [episode_seed(seed, episode) for episode in range(episodes)]
-        policy, reward = candidate.policy(plan), candidate.reward(plan)
-        workers = self._workers_for(run, episodes)
+        """Start evaluating a candidate. The result is an `Evaluation` or a `Failure`."""
+        policy, reward, seeds = self._episodes(candidate, fresh=fresh)
+        workers = self._workers_for(candidate.run, len(seeds))
         parts = [
-            self.workers.submit(
-                worker,
-                EvaluationRequest(
-                    policy=policy,
-                    reward=reward,
-                    seeds=share.tolist(),
-                    whole=len(workers) == 1,
-                    slots=self.training_slots.get(worker),
-                ),
-            )
+            self._request(worker, [PolicyEpisodes(policy, reward, share.tolist())], whole=len(workers) == 1)[0]
             for worker, share in zip(workers, np.array_split(seeds, len(workers)), strict=True)
         ]
 
@@ -141,6 +134,21 @@ class Evaluator:
             return failure or evaluate([e for share in shares for e in share], policy, reward, self.reference)
 
         return parts[0] if len(parts) == 1 else Pending(join, lambda: all(part.ready() for part in parts))
+
+    def _episodes(self, candidate: Candidate, *, fresh: bool = False) -> PolicyEpisodes:
+        """Every evaluation of a run uses the same seeds, none of which training sees, unless it is to be `fresh`."""
+        self.before_each()
+        plan, purpose = self.plan, ("confirmation", candidate.env_steps) if fresh else ("evaluation",)
+        seed = derive_seed(plan.runs[candidate.run].seed, *purpose)
+        count = max(2 * plan.eval_episodes, FEWEST_CONFIRMING_EPISODES) if fresh else plan.eval_episodes
+        seeds = [episode_seed(seed, episode) for episode in range(count)]
+        return PolicyEpisodes(candidate.policy(plan), candidate.reward(plan), seeds)
+
+    def _request(self, worker: int, episodes: list[PolicyEpisodes], *, whole: bool) -> list[Pending]:
+        request = EvaluationRequest(episodes=episodes, whole=whole, slots=self.training_slots.get(worker))
+        pending = self.workers.submit(worker, request)
+        results = cache(pending.result)
+        return [Pending(partial(lambda i: results()[i], index), pending.ready) for index in range(len(episodes))]
 
     def _workers_for(self, run: int, episodes: int) -> list[int]:
         """Episodes that are played in turn are shared among all workers, if their seeds keep them distinct."""

@@ -18,6 +18,7 @@ from safetensors.numpy import load, save
 from copt import migrations
 from copt.core.agent import Weights
 from copt.errors import InputError
+from copt.redaction import masked
 from copt.rollout.sampler import Cursor
 from copt.training.evaluator import Candidate, Queued
 from copt.training.plan import Plan
@@ -116,7 +117,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "env": plan.spec.public(),
         "envs_per_run": plan.envs_per_run,
         "architecture": asdict(plan.architecture),
-        "hyperparameters": [run.method.settings() for run in plan.runs],
+        "hyperparameters": [masked(run.method.settings()) for run in plan.runs],
     }
     return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
 

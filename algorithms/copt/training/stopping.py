@@ -6,10 +6,8 @@ from math import isfinite
 
 from copt.demos.dataset import Demos
 from copt.errors import InputError, unknown
-from copt.rollout.evaluation import Evaluation, score
-
-LENGTH_TOLERANCE = 1.1
-"""Episodes whose lengths differ by more than this factor have returns that differ for that reason alone."""
+from copt.rollout.evaluation import Evaluation
+from copt.scores import LENGTH_TOLERANCE, score
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from copt.core.agent import LearnerStatus, Weights
 from copt.core.batch import Rows
@@ -27,15 +27,21 @@ class Learner(Protocol):
     def load_state(self, state: Weights) -> None: ...
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvaluationRequest:
-    """Episodes for a worker to play, one for each seed."""
+class PolicyEpisodes(NamedTuple):
+    """Episodes for one policy to play, one for each seed."""
 
     policy: Policy
     reward: LearnedReward | None
     seeds: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRequest:
+    """The episodes of one or more policies. The result is a list with an item for each policy."""
+
+    episodes: list[PolicyEpisodes]
     whole: bool
-    """Whether these are all the episodes, so that the worker evaluates them. Otherwise it returns them."""
+    """Whether these are all of a policy's episodes, so that the worker evaluates them. Otherwise it returns them."""
     slots: int | None
     """The size of the worker's simulator for training, which a vector environment has for both purposes."""
 
@@ -75,7 +81,7 @@ class Worker:
         self.close()
         self.setup, self.reference = setup, reference
 
-    def serve(self, request: Request) -> Sample | Evaluation | list[Played] | Failure:
+    def serve(self, request: Request) -> Sample | list[Evaluation] | list[list[Played]] | list[Failure]:
         """In a stack, an evaluation whose environment raises gives the failure as its result."""
         if self._simulators is None:
             self._simulators = Simulators(self.setup.spec, shared=self.setup.shared_simulator)
@@ -88,18 +94,22 @@ class Worker:
         except Exception as error:
             if not self.setup.isolate:
                 raise
-            return Failure.of(error)
-        if request.whole:
-            return evaluate(played, request.policy, request.reward, self.reference)
-        return [replace(episode, info=[]) for episode in played]
+            return [Failure.of(error)] * len(request.episodes)
+        remaining = (replace(episode, info=[]) for episode in played)
+        shares = [[next(remaining) for _ in seeds] for _, _, seeds in request.episodes]
+        if not request.whole:
+            return shares
+        pairs = zip(shares, request.episodes, strict=True)
+        return [evaluate(share, policy, reward, self.reference) for share, (policy, reward, _) in pairs]
 
     def _play(self, simulators: Simulators, request: EvaluationRequest) -> list[Played]:
         observer = self._observers[1]
+        policies, seeds = zip(*((each.policy, seed) for each in request.episodes for seed in each.seeds), strict=True)
         if self._for_evaluation is None:
-            self._for_evaluation = simulators.for_episodes(min(len(request.seeds), LOCK_STEP), request.slots)
+            self._for_evaluation = simulators.for_episodes(min(len(seeds), LOCK_STEP), request.slots)
             if observer:
                 observer.opened(self._for_evaluation)
-        return play_in(self._for_evaluation, request.policy, request.seeds, observer=observer)
+        return play_in(self._for_evaluation, policies, seeds, observer=observer)
 
     def submit(self, index: int, request: Request) -> Pending:
         """Serve the request before returning."""

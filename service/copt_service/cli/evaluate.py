@@ -8,8 +8,6 @@ from math import isfinite
 from pathlib import Path
 from statistics import pstdev
 
-from copt.envs.failures import Failure
-from copt.errors import InputError
 from copt_service.env_flags import add_policy_flags, policy_from_flags
 
 
@@ -32,14 +30,7 @@ def _evaluate(args: argparse.Namespace) -> int:
         check_video_path(args.video)
     with redirect_stdout(sys.stderr):  # a user's environment may print
         policy, spec = policy_from_flags(args)
-        try:
-            played = play(policy, spec, args.episodes, args.seed)
-        except InputError:
-            raise
-        except Exception as error:
-            failure = Failure.of(error)
-            print(f"{failure.traceback}copt: The evaluation failed. {failure.cause}")
-            return 1
+        played = play(policy, spec, args.episodes, args.seed)
         if args.video and (problem := write_video(policy.act, spec, args.video, seed=args.seed)):
             print(problem)
     summary, returns = summarise(played), [float(episode.reward.sum()) for episode in played]
