@@ -1,1 +1,0 @@
-from benchmarks.report import made_up_runs as made_up_runs
