@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from copt.rllib.embedded import ray_folder
+import pytest
+
+from copt.rllib.embedded import local_ray, ray_folder
 
 PROGRAM = """
 import json, os, tempfile
@@ -57,3 +59,21 @@ def test_rays_folder_is_private_and_goes_where_the_user_asked(tmp_path, monkeypa
         assert folder.stat().st_mode & 0o777 == 0o700
         assert len(f"{folder}/session_2026-01-01_00-00-00_000000_4194304/sockets/plasma_store") <= 103
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_start_that_times_out_is_cleared_away_and_tried_again(tmp_path, monkeypatch):
+    daemons = []
+
+    def time_out(**options):
+        daemons.append(subprocess.Popen(["sleep", "60"]))
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.setattr("ray.init", time_out)
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.shutdown", lambda: None)
+    home = os.environ.get("HOME")
+    with pytest.raises(RuntimeError, match="when the machine is quieter"), local_ray():
+        pass
+    assert [daemon.wait(10) for daemon in daemons] == [-9] * 3
+    assert (list(tmp_path.iterdir()), os.environ.get("HOME")) == ([], home)

@@ -37,6 +37,7 @@ _LEAN = {
     "AUTOSCALER_METRIC_PORT": "0",  # the fixed ports would be taken from a Ray that the user starts later
     "DASHBOARD_METRIC_PORT": "0",
 }
+_ATTEMPTS = 3
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 # A socket's path may have 103 bytes on macOS and 107 on Linux. Ray takes up to 64 of them, and our folder's name 14.
 _LONGEST_TMPDIR = 25
@@ -56,18 +57,8 @@ def local_ray(num_cpus: int | None = None) -> Iterator[None]:
     os.environ.update(NO_REPORTS)
     # For the block only, or the token would later be offered to real clusters.
     login = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
-    with ray_folder() as folder, environment(login):
-        before = set(psutil.Process().children())
-        daemons: set[psutil.Process] = set()
-        try:
-            _start(num_cpus, folder)
-            daemons = set(psutil.Process().children()) - before
-            yield
-        finally:
-            # Ray does not wait for its workers and agents, which would outlive us by seconds.
-            descendants = [process for daemon in daemons if daemon.is_running() for process in daemon.children(True)]
-            ray.shutdown()
-            kill(descendants)
+    with environment(login), _started(num_cpus):
+        yield
 
 
 def ensure_ray() -> None:
@@ -122,6 +113,36 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+def _started(num_cpus: int | None) -> ExitStack:
+    """Start Ray, and return what stops it. An attempt that fails leaves nothing behind."""
+    for _ in range(_ATTEMPTS):
+        with ExitStack() as stack:
+            folder = stack.enter_context(ray_folder())
+            before = set(psutil.Process().children())
+            try:
+                _start(num_cpus, folder)
+            except Exception as error:
+                if "timed out during startup" not in str(error):
+                    raise
+                continue
+            finally:
+                stack.callback(_stop, set(psutil.Process().children()) - before)
+            return stack.pop_all()
+    raise RuntimeError(
+        f"Ray did not start in {_ATTEMPTS} attempts. It gives its own processes 15 seconds, which is too little on a "
+        "very busy machine. Try again when the machine is quieter."
+    )
+
+
+def _stop(daemons: set[psutil.Process]) -> None:
+    import ray
+
+    # Ray does not wait for its workers and agents, which would outlive us by seconds.
+    descendants = [process for daemon in daemons if daemon.is_running() for process in daemon.children(True)]
+    ray.shutdown()
+    kill([*descendants, *daemons])
 
 
 def _start(num_cpus: int | None, folder: Path) -> None:
