@@ -300,6 +300,8 @@ class _Check:
             self._bounds_problem()
         if verdict is None or verdict.actions is None:
             self._doubt("Column order, action timing and the actions' effects could not be checked.")
+        elif not verdict.actions.timed and not verdict.actions.confirmed.any() and not misreadings:
+            self._doubt("The recorded actions could not be shown to move the observations as they do in the simulator.")
         self._problems(misreadings)
         if verdict is None:
             return self.report.unchecked.append("column order, action timing and the actions' effects")
@@ -311,7 +313,8 @@ class _Check:
             )
         self._doubt(verdict.other_motion())
         if self.report.ok:
-            self._notice(verdict.other_starts())
+            self._notice(verdict.other_starts(fixed=False))
+            self._doubt(verdict.other_starts(fixed=True))
             self._doubt(verdict.unused_action_range())
         for subject, seen in verdict.coverage():
             (self.report.checked if seen else self.report.unchecked).append(subject)
@@ -325,14 +328,16 @@ class _Check:
             with closing(replay.env):
                 if not replay.obstacle and Diagnosis(replay, self.env.env_spec.action_repeat).explained:
                     return self._problems(misreadings)
+            if not verdict.other_motion():  # they explain much, though not everything
+                self._problems(misreadings)
         if self.outside > 0.01:
             self._bounds_problem()
         self._problem(
             "dynamics",
             f"Stepping {self.name} from the recorded states misses the next observation by "
             f"{diagnosis.stated_error:.0%} of a step (median of {diagnosis.rows}). No column order, unit, action "
-            "offset or action repeat explains it, so the data has other physics, noise or missing rows. Name the "
-            "environment and `env.kwargs` (--env-kwargs) that recorded it, or go on with "
+            "offset or action repeat explains all of it, so the data has other physics, noise or missing rows. Name "
+            "the environment and `env.kwargs` (--env-kwargs) that recorded it, or go on with "
             f"{option('tolerate', 'dynamics')}.",
         )
 

@@ -25,6 +25,7 @@ MAX_CPU_SECONDS, MAX_SECONDS = 5.0, 20.0
 """A slower simulator gives fewer steps. The second limit is for one that computes in another process."""
 MAX_STEP_SECONDS, MAX_FAILURES = 10.0, 5
 SEED = 30_000
+MIRRORED_FROM = 0.25
 SCHEDULE = ((0.0, 250), (0.3, 60), (1.0, 40), (0.1, 100), (0.6, 40), (0.3, 60), (1.0, 40))
 """For each episode in turn: the share of random action that is mixed into a recording's, and the most steps."""
 
@@ -88,7 +89,10 @@ def _perturbed(action: np.ndarray, noise: float, spaces: Spaces, rng: np.random.
     if spaces.discrete:
         drawn = rng.integers(spaces.branches or spaces.choices, size=action.shape)
         return np.where(rng.random(action.shape) < noise, drawn, action)
-    drawn = rng.uniform(*action_bounds(spaces), action.shape)
+    low, high = action_bounds(spaces)
+    if noise >= MIRRORED_FROM:  # so that the probe also goes where the file does if a column of it is inverted
+        action = np.where(rng.random(len(low)) < 0.5, low + high - action, action)
+    drawn = rng.uniform(low, high, action.shape)
     # Holding a draw for a while moves a slow system further than fresh draws, which cancel.
     held = np.repeat(drawn, 8, axis=0)[: len(action)]
     drawn = np.where(rng.random(action.shape) < 0.5, drawn, held)

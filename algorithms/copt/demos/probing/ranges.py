@@ -95,7 +95,9 @@ class Ranges:
         """[d] bool: columns whose values all lie far from any that the simulator produced."""
         own = self.own
         gap = np.maximum(file.low - own.high, own.low - file.high)
-        return (gap > own.high - own.low + 0.05 * own.size + 1e-3) & (self.start_miss(file.starts) > 0.9)
+        # A column that moves may be taken far by a skilled policy, in a recording whose beginning was cut off.
+        allowed = np.where(own.stride > 0, 5, 1) * (own.high - own.low) + 0.05 * own.size + 1e-3
+        return (gap > allowed) & (self.start_miss(file.starts) > 0.9)
 
     def starting_elsewhere(self, file: Extent) -> np.ndarray:
         """[d] bool: columns in which most recordings start where the simulator does not, by a distance that matters."""

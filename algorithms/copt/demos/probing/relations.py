@@ -11,7 +11,7 @@ from copt.demos.probing.windows import Windows, jackknife
 DEPTHS = (1, 2, 3, 5, 8)
 """Each relation is fitted with this many terms, and judged by whichever fit suits the data best."""
 MAX_PRODUCTS = 3200
-PRODUCT_HANDICAP = 0.9
+PRODUCT_HANDICAP, CALM_SHARE = 0.9, 0.6
 UNRELATED = 0.7
 """The misfit of two independent normal variables."""
 FLOOR = 0.02
@@ -31,6 +31,11 @@ class Relations:
     def __init__(self, windows: Windows) -> None:
         values, d = variables(windows), len(windows.obs)
         self.terms, self.weights = _fit(values[:, 0], d)
+        # Impacts hide how actions work the rest of the time, so those relations are fitted again without them.
+        miss, size = self.errors(values, self.terms[:, 0, 0] > d)[:, 1, :, -1]
+        impact = np.sum(miss / (size.mean(-1, keepdims=True) + 1e-9), axis=0)
+        calm = _fit(values[:, 0, impact <= np.quantile(impact, CALM_SHARE)], d, only_actions=True)
+        self.terms, self.weights = map(np.concatenate, zip((self.terms, self.weights), calm, strict=True))
         """[R, 1 + K, 2]: the two variables whose product is the target, or a term. [R, len(DEPTHS), K]."""
         # The observation column behind each variable, or d for the constant and the actions.
         column = np.r_[d, np.tile(np.arange(d), 3), np.full(len(windows.action), d)]
@@ -74,7 +79,7 @@ def _misfit(errors: np.ndarray) -> np.ndarray:
     return (errors[0] + 1e-9) / (errors[1] + 1e-9)
 
 
-def _fit(values: np.ndarray, d: int) -> tuple[np.ndarray, np.ndarray]:
+def _fit(values: np.ndarray, d: int, *, only_actions: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Forward selection by least squares, for all targets at once. `values` is [variables, N]."""
     every, middle = np.arange(len(values)), 1 + np.arange(d)
     column = np.r_[-1, np.tile(np.arange(d), 3), np.full(len(values) - 1 - 3 * d, -2)]
@@ -92,6 +97,7 @@ def _fit(values: np.ndarray, d: int) -> tuple[np.ndarray, np.ndarray]:
 
     is_target = np.arange(len(pool)) < len(values) - 1 + d
     is_target[2 * d : 3 * d] = False
+    is_target &= (pool[:, 0] > 3 * d) | (not only_actions)
     targets = np.flatnonzero(is_target & varies)
     own, used = column[pool[targets, 0]], column[pool]
     mentions = (used == own[:, None, None]).any(-1)

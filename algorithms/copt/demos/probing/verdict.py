@@ -81,14 +81,21 @@ class Verdict:
             f"{own.low[first]:.4g} to {own.high[first]:.4g} in the simulator."
         )
 
-    def other_starts(self) -> str | None:
-        """A sentence on the columns in which the recordings do not start as the simulator does, if there are any."""
-        ranges = self.reference.ranges
-        if not len(columns := np.flatnonzero(ranges.starting_elsewhere(self.extent) & self.reference.free)):
+    def other_starts(self, *, fixed: bool) -> str | None:
+        """A sentence on the columns in which the recordings do not start as the simulator does, if there are any.
+
+        `fixed` asks for those in which they all start alike, which trimming would not explain, and False for the rest.
+        """
+        starts, own = self.extent.starts, self.reference.ranges.own.starts
+        alike = (np.ptp(starts, axis=0) == 0) & (len(starts) > 1)
+        elsewhere = self.reference.ranges.starting_elsewhere(self.extent) & self.reference.free & (alike == fixed)
+        if not len(columns := np.flatnonzero(elsewhere)):
             return None
+        cause = "have another origin or scale" if fixed else "have been trimmed"
         return (
-            f"Most recordings start where the environment does not, in {named(self.spaces, columns)}. They may have "
-            "been trimmed, or made with other settings."
+            f"The recordings start where the environment does not, in {named(self.spaces, columns)}: column "
+            f"{columns[0]} at about {np.median(starts[:, columns[0]]):.3g}, against "
+            f"{np.median(own[:, columns[0]]):.3g}. They may {cause}, or come from other settings."
         )
 
     def undemonstrated_starts(self) -> str | None:
@@ -135,14 +142,14 @@ class Verdict:
         """Each thing that comparing motion can show, and whether it did."""
         related, actions = self.comparison.related, self.actions
         if related is None or actions is None:
-            yield "column order, action timing and the actions' effects, for lack of steps to compare", False
+            yield "column order, action timing and the actions' effects, which need more steps or fewer columns", False
             return
         for wanted in True, False:
             if len(columns := np.flatnonzero((related == wanted) & self.reference.free)):
                 which = (
                     "the observation's columns" if len(columns) == len(related) else numbered("observation", columns)
                 )
-                yield f"the order of {which}" + (" beyond their ranges" * (not wanted)), wanted
+                yield f"the order of {which}" if wanted else f"{which} beyond starts and ranges", wanted
             if len(columns := np.flatnonzero(actions.confirmed == wanted)):
                 which = "each action" if len(columns) == len(actions.confirmed) else numbered("action", columns)
                 yield f"the direction of {which}", wanted
