@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from copt_service.results import score
+from copt.scores import score
 
 METHODS = ["copt-ail", "ail", "bc", "iq-learn", "ppil", "filter", "hype", "dac", "sqil", "copt-ail-paper", "csil"]
 

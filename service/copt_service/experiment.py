@@ -185,7 +185,7 @@ class Stop(Section):
         return self
 
 
-class Evaluation(Section):
+class EvaluationSettings(Section):
     """How often and how thoroughly policies are evaluated."""
 
     every: Annotated[Count | None, Auto] = None
@@ -266,7 +266,7 @@ class Experiment(Section):
     tasks: dict[str, TaskValues] = Field(default_factory=dict)
     search: Search | None = None
     stack: Annotated[bool | Count | None, Auto] = None
-    evaluation: Evaluation = Evaluation()
+    evaluation: EvaluationSettings = EvaluationSettings()
     resources: Resources = Resources()
     checkpoints: Checkpointing = Checkpointing()
     report: bool = True

@@ -1,5 +1,6 @@
 """What an environment prints reaches the user, bounded and without secrets."""
 
+import os
 import subprocess
 import sys
 
@@ -19,6 +20,17 @@ capture.flush()
 for step in range(5000):
     print("step", step, "x" * 1000, flush=True)
 os.write(2, b"fatal: no licence for " + sys.argv[2].encode())
+os._exit(1)
+"""
+ELSEWHERE = """
+import os, pathlib, sys
+from copt_service.tuning.prints import Capture
+from copt_service.tuning.storage import Folder
+Folder.is_here = False
+capture = Capture(Folder(pathlib.Path(sys.argv[1])), "trial")
+for word in ("one", "two"):
+    print(word)
+    capture.flush()
 os._exit(1)
 """
 
@@ -53,6 +65,14 @@ def test_a_file_is_emptied_as_it_grows_and_a_secret_is_never_cut_in_two(prints, 
             prints.poll()
         assert (prints.inbox.path / "trial~1").stat().st_size == len("two\n")
     assert [line.removeprefix("trial printed: ")[:7] for line in said] == ["one ***", "xxxxxxx", "two"]
+
+
+def test_a_process_on_another_node_forwards_its_lines_and_keeps_no_file(prints, tmp_path):
+    prints, said = prints
+    (node := tmp_path / "node").mkdir()
+    subprocess.run([sys.executable, "-c", ELSEWHERE, prints.inbox.path], env=os.environ | {"TMPDIR": str(node)})
+    prints.ended("trial", badly=False)
+    assert (said, list(node.iterdir())) == (["trial printed: one", "trial printed: two"], [])
 
 
 def test_in_this_process_only_the_first_different_lines_get_through(capsys):

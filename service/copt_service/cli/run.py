@@ -1,6 +1,7 @@
 """`copt run`: an experiment, from its file to its results."""
 
 import argparse
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
     experiment = load_experiment(args.experiment, args.overrides)
     if args.dry_run:
+        sys.dont_write_bytecode = True  # or importing the user's environment would leave a __pycache__
         print(preview_experiment(experiment, args.out))
         return 0
     return exit_status(run_experiment(experiment, args.out, started=started))

@@ -12,7 +12,8 @@ from copt_service.results import RunEntry, score_of
 from copt_service.tracking.journal import Journal
 
 Points = dict[int, dict[str, float]]
-_TIME = "time/wall_s"
+_NOT_COMPARED = ("time/wall_s", "eval/score")
+"""A repeated step takes another time, and a score may be withdrawn once longer episodes have been seen."""
 
 
 def points_of(run: RunEntry) -> Points:
@@ -22,7 +23,7 @@ def points_of(run: RunEntry) -> Points:
         "eval/success_rate": run["success_curve"],
         "eval/return": run["curve"],
         "eval/score": [(step, score_of(run, value)) for step, value in run["curve"]],
-        _TIME: [(step, seconds) for (step, _), seconds in zip(run["curve"], run["wall_curve"], strict=True)],
+        "time/wall_s": [(step, seconds) for (step, _), seconds in zip(run["curve"], run["wall_curve"], strict=True)],
     }
     for name, curve in (curves | run["metrics"]).items():
         for step, value in curve:
@@ -53,7 +54,7 @@ class SentCurves:
             if step not in points:
                 if final:
                     return True
-            elif any(key != _TIME and points[step].get(key) != value for key, value in sent.items()):
+            elif any(key not in _NOT_COMPARED and points[step].get(key) != value for key, value in sent.items()):
                 return True
         return False
 

@@ -71,12 +71,14 @@ class Capture:
         for library in ("ray", "ray.rllib", "ray.tune", "torch"):
             logging.getLogger(library).setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", module=r"(ray|torch|copt|copt_service)(\.|$)")
-        self._file = _GrowingFile((inbox.path if inbox.is_here else Path(tempfile.gettempdir())) / self._name)
-        descriptor = os.open(self._file.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        path = (inbox.path if inbox.is_here else Path(tempfile.gettempdir())) / self._name
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         for standard in (1, 2):
             os.dup2(descriptor, standard)
         os.close(descriptor)
         if not inbox.is_here:
+            path.unlink()  # so that a process which is killed leaves nothing on its node
+            self._file = _GrowingFile(Path("/dev/fd/1"))
             threading.Thread(target=self._forward, daemon=True).start()
 
     def flush(self) -> None:
@@ -84,16 +86,15 @@ class Capture:
         with suppress(OSError):
             sys.stdout.flush()
         ctypes.CDLL(None).fflush(None)
-        if not self._inbox.is_here:
+        if not self._inbox.is_here and not self._closed.is_set():
             with self._lock, suppress(Exception):  # a driver that cannot be reached is noticed elsewhere
                 if lines := self._file.new_lines():
                     self._inbox.append(self._name, "".join(f"{line}\n" for line in lines).encode())
 
     def close(self) -> None:
-        self._closed.set()
+        """Pass on the last lines. What is printed afterwards is dropped."""
         self.flush()
-        if not self._inbox.is_here:
-            self._file.path.unlink(missing_ok=True)
+        self._closed.set()
 
     def _forward(self) -> None:
         while not self._closed.wait(POLL_S):

@@ -70,6 +70,8 @@ def resumed(out: Path, experiment: Experiment, *, moved: bool) -> Launch:
     tasks = prepare_tasks(experiment, out, {record.name: record.stem for record in plan.tasks})
     launch = Launch(plan, {task.task.name: task for task in tasks}, Cluster.survey(experiment.resources), runs)
     launch.is_copy = not moved and _is_copy(plan, out)
+    if experiment.checkpoints.path:
+        check_writable(plan.store(out), dry=launch.is_copy)
 
     by_name, continuing = {run["name"]: run for run in runs}, []
     for trial in plan.trials:
@@ -84,8 +86,6 @@ def resumed(out: Path, experiment: Experiment, *, moved: bool) -> Launch:
     for record in plan.tasks:
         if trials := [trial for trial in continuing if trial.task == record.name]:
             _check_environment(launch, record, trials, out)
-    if experiment.checkpoints.path and not launch.is_copy:
-        check_writable(plan.store(out))
     return launch
 
 

@@ -161,7 +161,6 @@ class ImitationTrial(tune.Trainable):
         self.given: TrialConfig = config["trial"]
         remember([self.given.spec.kwargs, *(run.hyperparameters for run in self.given.plan.runs)])
         self.capture = Capture(self.given.prints, self.given.plan.name)
-        self.scratch = tempfile.TemporaryDirectory(prefix="copt-trial-")
         self.algorithm: Any = None
         self.written_best: dict[str, Any] = {}
         self.halted = False
@@ -208,7 +207,6 @@ class ImitationTrial(tune.Trainable):
             del algorithm
             gc.collect()  # frees the replay, and the runners' places in the placement group
         self.capture.close()
-        self.scratch.cleanup()
 
     def _worth_a_retry(self, error: Exception) -> bool:
         """A lost process or a spoilt GPU context, rather than a fault that would come again.
@@ -221,14 +219,13 @@ class ImitationTrial(tune.Trainable):
 
     def _start(self, report: StepReport) -> None:
         given = self.given
-        demos = init = None
+        demos = None
         if given.demos:  # the driver has checked them; a version 1 folder's copy does not say so
             demos = mark_checked(Demos.load(io.BytesIO(given.out.read(given.demos))), given.spec)
-        if given.init:
-            init = Path(self.scratch.name)
-            for name in given.out.names(given.init):
-                (init / name).write_bytes(given.out.read(f"{given.init}/{name}"))
-        self.algorithm = algorithm_config(given, demos, init).build_algo()
+        with tempfile.TemporaryDirectory() as init:
+            for name in given.out.names(given.init) if given.init else []:
+                Path(init, name).write_bytes(given.out.read(f"{given.init}/{name}"))
+            self.algorithm = algorithm_config(given, demos, Path(init) if given.init else None).build_algo()
         report.phase = "pretraining"
         if checkpoint := given.checkpoints.latest():
             self.algorithm.load_snapshot(checkpoint.snapshot)
