@@ -27,7 +27,7 @@ class Part:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Part":
         """The inverse of `asdict`, also after a round trip through JSON."""
-        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+        return cls(**_with_tuples(fields))
 
     @property
     def name(self) -> str:
@@ -103,7 +103,7 @@ class Spaces:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Spaces":
         """The inverse of `asdict`, also after a round trip through JSON."""
-        spaces = cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+        spaces = cls(**_with_tuples(fields))
         return replace(spaces, parts=tuple(map(Part.from_dict, fields.get("parts", ()))))
 
     @property
@@ -187,6 +187,10 @@ class Spaces:
     def _is_tuple(self, obs: Any) -> bool:
         """Some environments return a list for a Tuple, but a list of another length is a packed row."""
         return isinstance(obs, tuple) or (isinstance(obs, list) and len(obs) == len({p.path[0] for p in self.parts}))
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
 
 
 def _numbers(value: Any, title: str) -> np.ndarray:

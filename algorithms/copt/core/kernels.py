@@ -104,7 +104,7 @@ class Kernel:
         patches = {"size_asserts": False, "cpp_wrapper": arguments[0].is_cpu, "pattern_matcher": False}
         if not arguments[0].is_cpu:  # it would tune on random inputs, which index outside the replay
             patches["triton.autotune_at_compile_time"] = False
-        examples = [example(tensor) for tensor in (*arguments, *self.state)]
+        examples: list[Any] = [example(tensor) for tensor in (*arguments, *self.state)]
         # Trials that start together need the same kernel. One compiles it, and the others then find it in the cache.
         lock = FileLock(Path(os.environ[CACHE_VARIABLE], "locks", f"copt-{crc32(graph.code.encode()):08x}"))
         with lock, torch.no_grad(), _guards.tracing(_guards.TracingContext(mode)):

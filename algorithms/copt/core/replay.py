@@ -200,7 +200,7 @@ class Replay:
 
     def state(self) -> dict[str, np.ndarray]:
         """Only the steps in use, so that a checkpoint grows with the run and not with the capacity."""
-        state = {}
+        state: dict[str, np.ndarray] = {}
         for name, ring in self._named_rings().items():
             steps = self.steps[torch.from_numpy(ring.slot(ring.held)).to(self.steps.device)].cpu().numpy()
             state |= {f"{name}.{key}": value for key, value in (ring.state() | {"steps": steps}).items()}

@@ -86,7 +86,8 @@ def build_method(name: str, overrides: Mapping[str, Any] | None = None, *, devic
     own = set() if name in _OURS else _chosen(method)
     size = given.get("size", method.size if "size" in own else "small" if device == "cpu" and not published else "full")
     smaller = {key: value for key, value in SMALL.items() if size == "small" and key not in own}
-    return replace(method, **smaller | given | {"name": name, "size": size})
+    changes: dict[str, Any] = smaller | given | {"name": name, "size": size}
+    return replace(method, **changes)
 
 
 def _chosen(method: Method) -> set[str]:

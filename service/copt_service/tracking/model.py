@@ -42,7 +42,7 @@ def save_model(policy_folder: Path, folder: Path) -> None:
     model = Model.load(folder)
     outputs = infer_signature(policy.act(np.zeros((2, policy.spaces.obs_dim)))).inputs
     model.signature = ModelSignature(outputs=outputs, params=ParamSchema([ParamSpec("reset", "boolean", False)]))
-    model.saved_input_example_info = None
+    model.saved_input_example_info = None  # type: ignore[assignment]
     for example in folder.glob("*input_example.json"):
         example.unlink()
     flavor = model.flavors[mlflow.pyfunc.FLAVOR_NAME]
