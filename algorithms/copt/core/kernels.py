@@ -1,9 +1,11 @@
 """Compiling one step of an update. A kernel depends on shapes alone, so one compilation serves many runs."""
 
+import copyreg
 import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 from zlib import crc32
 
@@ -16,6 +18,10 @@ from copt.core.draws import Draws
 from copt.core.lowering import FOR_CPU, FOR_GPU
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+# Inductor's cache key is a pickle, in which a memory format is named after whichever loaded module first imported
+# torch. Two programs would then compile the same kernel twice.
+copyreg.pickle(torch.memory_format, lambda form: (resolve_name, (str(form),)))
 
 
 def can_compile(device: torch.device) -> bool:
