@@ -97,7 +97,7 @@ def growing(machines, tmp_path):
             "file_mounts": {},
         }
         lists = "cluster_synced_files initialization_commands setup_commands head_setup_commands worker_setup_commands"
-        settings |= dict.fromkeys([*lists.split(), "head_start_ray_commands", "worker_start_ray_commands"], [])
+        settings |= {key: [] for key in [*lists.split(), "head_start_ray_commands", "worker_start_ray_commands"]}
         (file := tmp_path / "autoscaler.yaml").write_text(json.dumps(settings))
         env = {
             "MLFLOW_TRACKING_URI": uri,

@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 import requests
 import yaml
+from packaging.version import Version
 
 from copt_service.jobs import Jobs
 from copt_service.serving.network import usable_port
+from copt_service.serving.ray_node import MLFLOW_PORT_LABEL
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SECRETS = ["RAY_AUTH_TOKEN", "MLFLOW_TRACKING_PASSWORD", "PGPASSWORD", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
@@ -50,6 +52,25 @@ def test_compose_has_no_default_password_and_publishes_only_on_loopback(tmp_path
     for missing in SECRETS:
         (deploy / ".env").write_text("\n".join(line for line in lines if not line.startswith(missing)))
         assert missing in subprocess.run(command, env=bare, capture_output=True, text=True).stderr
+
+
+def test_compose_builds_each_image_once():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"].values()
+    built = [service["image"] for service in services if "build" in service]
+    assert sorted(built) == sorted({service["image"] for service in services if service["image"].startswith("copt:")})
+
+
+def test_the_raycluster_keeps_the_rules_of_kuberays_validation():
+    """The rules that bear on our fields, from `ValidateRayClusterSpec` and the types in `raycluster_types.go`."""
+    *_, cluster = yaml.safe_load_all((DEPLOY / "kuberay" / "ray-cluster.yaml").read_text())
+    spec = cluster["spec"]
+    assert spec["headGroupSpec"]["labels"] == {MLFLOW_PORT_LABEL: "5000"}
+    assert Version(spec["rayVersion"]) >= Version("2.52")  # for token authentication
+    for group in [spec["headGroupSpec"], *spec["workerGroupSpecs"]]:
+        assert "labels" not in group["rayStartParams"] and "resources" not in group
+        assert all(isinstance(value, str) for value in group["rayStartParams"].values())
+        assert "restartPolicy" not in group["template"]["spec"]
+        assert 0 <= group.get("minReplicas", 0) <= group.get("maxReplicas", 0)
 
 
 @needs("kubectl")

@@ -3,14 +3,17 @@
 import json
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
+from copt.cache import cache_dir
 from copt.demos.dataset import Demos
 from copt.errors import InputError
 from copt.rllib.embedded import kill
 from copt_service.jobs import Jobs
 from copt_service.serving.network import answers, usable_port
+from copt_service.tracking import open_client
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 EVERY_CALL = {"every_s": 0}
@@ -118,6 +121,31 @@ def test_a_stopped_job_resumes_on_a_new_cluster_that_shares_only_mlflow(machines
     assert jobs.resume(job_id, ["env_steps=2400"]) == job_id
     (run,) = assert_tracked(finish(jobs, job_id, tmp_path / "out"), uri, range(0, 2401, 200))["runs"]
     assert run["mlflow_run_id"] == stopped["mlflow_run_id"]
+
+
+def test_a_running_job_outlives_its_head_with_the_disk_and_keeps_its_secret(machines, slider, assert_tracked, tmp_path):
+    uri = machines.ui("--port=0", f"--store=sqlite:///{tmp_path}/mlflow.db")["MLflow"]
+    head = machines.head("--cpus=1", "--tracking-uri", uri)
+    file = slider(env_steps=20_000, evaluation={"every": 1000}, hyperparameters={"updates_per_step": 0.01})
+    (slow := file.parents[1] / "trace" / "slow").touch()
+    jobs = Jobs(head["Ray Jobs"], tracking_uri=uri)
+    job_id = jobs.submit(file, ["env.kwargs.api_key=key-to-the-simulator"])
+    before = until_run(machines, jobs, job_id, lambda run: list(tmp_path.glob("artifacts/**/*.ckpt")))
+    kill([p for p in head.family() if "copt_service.jobs.driver" in (p.as_dict(["cmdline"])["cmdline"] or [])])
+    machines.until(lambda: open_client(uri).get_run(before["mlflow_run_id"]).info.status == "FAILED")
+    head.kill()
+    shutil.rmtree(next(machines.folder.glob(f"head-*/jobs/{job_id}")))
+    slow.unlink()
+
+    head = machines.head("--cpus=1", "--tracking-uri", uri)
+    shutil.rmtree(cache_dir("secrets"))  # neither this head nor this client has seen the secret
+    jobs = Jobs(head["Ray Jobs"], tracking_uri=uri)
+    jobs.resume(job_id, ["env.kwargs.api_key=key-to-the-simulator"])
+    (run,) = assert_tracked(finish(jobs, job_id, tmp_path / "out"), uri, range(0, 20_001, 1000))["runs"]
+    assert run["wall_curve"][0] == before["wall_curve"][0]  # a run that began again would have taken another time
+    assert len(list(tmp_path.glob("artifacts/**/*.ckpt"))) == 1
+    files = filter(Path.is_file, tmp_path.rglob("*"))
+    assert not [file for file in files if b"key-to-the-simulator" in file.read_bytes()]
 
 
 def test_training_goes_on_while_mlflow_is_down_and_every_metric_arrives(machines, slider, assert_tracked, tmp_path):

@@ -1,15 +1,17 @@
-"""A job's folder and its copy in a real MLflow server with several accounts. No Ray is needed."""
+"""A job's folder and its copy in a real MLflow server with several accounts. Only the last test needs Ray."""
 
 import http.client
 import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
+import requests
 
 from copt.errors import InputError
-from copt_service.jobs import stored
+from copt_service.jobs import Jobs, stored
 from copt_service.jobs.mirror import MISSING, Mirror, Superseded
 from copt_service.tracking import Tracker, open_client
 from copt_service.tracking.files import Denied, Files
@@ -193,6 +195,8 @@ def test_a_colleague_can_neither_take_a_job_over_nor_pass_off_code_as_its(accoun
         Files().create("private")
         with pytest.raises(InputError, match="each claim to hold the job"):
             Files().of_job("private")
+    with accounts.login("admin"):
+        accounts.admin.revoke_user_permission("bob", "experiment", anns)
 
 
 def test_deleting_frees_the_files_and_the_demonstrations_that_no_other_job_uses(accounts, tmp_path):
@@ -208,3 +212,28 @@ def test_deleting_frees_the_files_and_the_demonstrations_that_no_other_job_uses(
         assert files.of_job(job) is None
         assert len(list(accounts.artifacts.rglob("00000777.ckpt"))) == left
         assert len(list(accounts.artifacts.rglob("abc123.npz"))) == left
+
+
+def test_two_accounts_each_submit_resume_and_fetch_a_job_of_the_same_name(
+    accounts, machines, slider, assert_tracked, tmp_path
+):
+    """The head has no login of its own."""
+    head = machines.head("--cpus=2", "--tracking-uri", accounts.uri, MLFLOW_TRACKING_PASSWORD="")
+    file, jobs, ids = slider(name="same", env_steps=200), {}, {}
+    for name in ("ann", "bob"):
+        with accounts.login(name):
+            jobs[name] = Jobs(head["Ray Jobs"], tracking_uri=accounts.uri, pass_env=["MLFLOW_TRACKING_PASSWORD"])
+            ids[name] = jobs[name].submit(file)
+    for name in ids:
+        with accounts.login(name):
+            assert jobs[name].wait(ids[name]).status == "finished", jobs[name].logs(ids[name])
+            jobs[name].resume(ids[name], ["env_steps=400"])
+    for name, other in (("ann", "bob"), ("bob", "ann")):
+        with accounts.login(name):
+            assert jobs[name].wait(ids[name]).status == "finished", jobs[name].logs(ids[name])
+            assert_tracked(jobs[name].fetch(ids[name], tmp_path / name), accounts.uri, [0, 200, 400])
+            with pytest.raises(InputError, match="that this account can see"):
+                jobs[name].fetch(ids[other], tmp_path / "theirs")
+    login = {"Authorization": f"Bearer {Path(head['Token: +in'].rstrip(',')).read_text()}"}
+    listing = requests.get(f"{head['Ray Jobs']}/api/jobs/", headers=login).text
+    assert ids["bob"] in listing and "password-of" not in listing

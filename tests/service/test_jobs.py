@@ -159,7 +159,7 @@ def test_another_account_can_neither_read_nor_change_anything(machines, service,
 
 def test_no_secret_reaches_a_log_a_result_a_store_or_a_command_line(machines, service, job):
     token = service.token_file.read_text()
-    files = [file for file in machines.folder.rglob("*")]  # the nodes' temporary folders among them
+    files = list(machines.folder.rglob("*"))  # the nodes' temporary folders among them
     texts = {file: file.read_bytes() for file in files if file.is_file()}
     assert {"mlflow.db", "results.json", "request.json", "raylet.out", "mlflow.log"} <= {file.name for file in texts}
     texts["printed"] = job.printed.encode()
