@@ -21,6 +21,11 @@ _RAY_START = ["ray.scripts.scripts", "start", "--block"]
 _SHARED_MEMORY = Path("/dev/shm")
 _OBJECT_STORE_LIMIT = "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"
 _LEAST_OBJECT_STORE_BYTES = 2**29
+_PATIENCE = {  # Ray's own limits are too short for a busy machine
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "240",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
+    "RAY_raylet_start_wait_time_s": "240",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,7 @@ class Node:
         address = own_address(host)
         command = [*_RAY_START, "--head", f"--port={ray_port}", "--disable-usage-stats", *autoscaler]
         command += [f"--dashboard-host={host}", f"--dashboard-port={jobs_port}"]
+        command.append("--include-dashboard=true")  # or the head would run on without its Jobs API
         if mlflow_port:
             command.append(f"--labels={MLFLOW_PORT_LABEL}={mlflow_port}")
         hook = {"RAY_START_HOOK": "copt_service.serving.ray_hook.configure", REAL_HOME: str(Path.home())}
@@ -74,7 +80,8 @@ class Node:
 
     def _environment(self, address: str) -> dict[str, str]:
         return (
-            object_store_limit()
+            _PATIENCE
+            | object_store_limit()
             | mlflow_environment()
             | NO_REPORTS
             | AGENTS_FOLLOW_NODE
@@ -82,6 +89,7 @@ class Node:
             | {
                 "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),  # a job's `python`
                 "PYTHONUNBUFFERED": "1",
+                "TMPDIR": str(self.scratch),  # Ray's API server makes sockets there too
                 "RAY_AUTH_MODE": "token",
                 "RAY_AUTH_TOKEN": self.token,
                 "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
