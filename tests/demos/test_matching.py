@@ -1,16 +1,20 @@
 """Files are matched to the environment by name."""
 
+import pickle
 from dataclasses import replace
 
 import gymnasium
+import h5py
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatten
 
-from copt.demos.check import check_demos, fit_demos
+from copt.demos.check import check_demos, fit_demos, prepare_demos
 from copt.demos.dataset import Demos, Episode
 from copt.demos.matching import Mismatch, match_parts, packed
 from copt.demos.options import ReadOptions
+from copt.demos.readers import read_demos
+from copt.demos.record import record_demos
 from copt.envs import EnvSpec
 from copt.errors import InputError
 from copt.spaces import Part
@@ -163,3 +167,64 @@ def test_a_mark_holds_only_for_the_same_episodes_and_environment():
 
 def test_one_array_covers_the_parts_beneath_its_path():
     assert columns("z:1 pair:4", "pair/0:2 pair/1:2 z:1") == [1, 2, 3, 4, 0]
+
+
+def write_pickle(path, demos, keys):
+    steps = [[dict(zip(keys, row[:, None], strict=True)) for row in each.obs] for each in demos.episodes]
+    episodes = [{"obs": obs, "actions": each.action} for obs, each in zip(steps, demos.episodes, strict=True)]
+    path.write_bytes(pickle.dumps(episodes))
+
+
+def write_hdf5(path, demos, keys):
+    with h5py.File(path, "w") as file:
+        for i, each in enumerate(demos.episodes):
+            file[f"data/demo_{i}/actions"] = each.action
+            for key, column in zip(keys, each.obs.T, strict=True):
+                file[f"data/demo_{i}/obs/{key}"] = column[:, None]
+
+
+def write_csv(path, demos, keys):
+    rows = [np.c_[[i] * 21, each.obs, np.r_[each.action, [[np.nan]]]] for i, each in enumerate(demos.episodes)]
+    header = ",".join(["episode", *(f"obs_{key}" for key in keys), "action"])
+    np.savetxt(path, np.concatenate(rows), "%.9g", ",", header=header, comments="")
+
+
+@pytest.mark.parametrize(
+    ("write", "keys", "names"),
+    [
+        (write_pickle, ["a", "side", "b"], None),
+        (write_hdf5, ["a", "side", "b"], None),
+        (write_csv, ["a", "side", "b"], None),
+        (write_csv, ["b", "a", "side"], [0, 1, 2]),
+    ],
+)
+def test_files_are_matched_whatever_their_format(tmp_path, write, keys, names):
+    write(tmp_path / "demos", chased(keys), names or keys)
+    b, a, side = chased(["b", "a", "side"]).episodes.obs.T
+    fitted, _ = prepare_demos(tmp_path / "demos", CHASE)
+    np.testing.assert_array_equal(fitted.episodes.obs, np.c_[b, a, 1 - side, side])
+
+
+def test_columns_ordered_by_the_user_stay_so_in_an_object(tmp_path):
+    write_csv(tmp_path / "log.csv", chased(["a", "b", "side"]), ["it", "me", "side"])
+    fitted, _ = fit_demos(read_demos(tmp_path / "log.csv", ReadOptions(obs="obs_me,obs_it,obs_side")), CHASE)
+    np.testing.assert_array_equal(fitted.episodes.obs[:, :2], chased(["b", "a"]).episodes.obs)
+
+
+def test_a_tuple_of_discrete_parts_is_encoded_as_the_environment_s():
+    spec = EnvSpec("Blackjack-v1")
+    played = record_demos(lambda obs: int(obs[0] < 17), spec, 20, raw=True)
+    numbers = np.transpose([part.argmax(1) for part in np.split(played.episodes.obs, [32, 43], axis=1)])
+    plain = replace(played, episodes=replace(played.episodes, obs=numbers), parts=())
+    np.testing.assert_array_equal(fit_demos(plain, spec)[0].episodes.obs, played.episodes.obs)
+
+
+def test_an_object_is_fitted_as_its_file_is(tmp_path):
+    spec = EnvSpec("CartPole-v1")
+    played = record_demos(lambda obs: np.ones(len(obs), int), spec, 5)
+    Demos([replace(each, terminated=None) for each in played.episodes]).save(tmp_path / "demos.npz")
+    by_path, by_object = (
+        prepare_demos(tmp_path / "demos.npz", spec),
+        fit_demos(read_demos(tmp_path / "demos.npz"), spec),
+    )
+    assert by_path[0].digest() == by_object[0].digest() and by_object[0].transitions().terminated.sum() == 5

@@ -177,6 +177,20 @@ def test_placeholder_rewards_give_no_score_and_the_doubt_is_stored(sound, tmp_pa
     assert other.demos.mean_return is not None and "rewards are not those" in other.doubts[0]
 
 
+def arms(num_envs=2):
+    return gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make("ProbedArm-v0")] * num_envs)
+
+
+def test_a_vector_environment_is_probed_too(sound):
+    spec = EnvSpec(f"{__name__}:arms")
+    assert [problem.kind for problem in check_demos(shifted(sound, 1), spec).problems] == ["action_offset"]
+
+
+def test_an_observation_that_always_starts_elsewhere_is_a_doubt(sound):
+    report = check_demos(changed(sound, obs=sound.episodes.obs + np.eye(7)[3]), ARM)
+    assert report.ok and "column 3 at about 0, against -1" in report.doubts[0]
+
+
 def test_too_few_steps_are_a_doubt_and_no_ok(sound):
     report = check_demos(Demos([Episode(each.obs[:3], each.action[:2]) for each in sound.episodes]), ARM)
     assert report.ok and "could not be checked" in report.doubts[0]

@@ -1,22 +1,19 @@
 """Checks demonstrations against an environment, and fits them to it for training."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from copt.demos import experts
-from copt.demos.conversions import Conversion, action_bounds
-from copt.demos.cutting import terminations, with_endings
+from copt.demos.cutting import with_endings
 from copt.demos.dataset import TERMINATED, Demos, Episodes
 from copt.demos.diagnose import Diagnosis, alphabetical_order
 from copt.demos.findings import Problem, Report, named, option
+from copt.demos.fitting import Fit
 from copt.demos.marks import is_checked, mark_checked
-from copt.demos.matching import Match, Mismatch, match_parts, packed
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.probing.comparison import Reference
 from copt.demos.probing.probe import run_probe
@@ -27,7 +24,6 @@ from copt.envs import EnvSpec, make_env
 from copt.envs.flat import FlatEnv
 from copt.envs.quiet import quietly
 from copt.errors import InputError, unknown
-from copt.spaces import Spaces
 
 __all__ = ["Problem", "Report", "check_demos", "fit_demos", "prepare_demos", "settle_endings"]
 
@@ -95,147 +91,25 @@ def check_demos(
 
 
 class _Check:
-    """Runs the checks in order, fitting `report.demos` to the environment on the way."""
+    """Fits the demonstrations to the environment, then compares them with its simulator until a problem is found."""
 
     def __init__(
         self, demos: Demos, env: FlatEnv, options: ReadOptions, *, replay: bool = True, probing: bool = True
     ) -> None:
         self.env, self.name, self.options = env, env.env_spec.id, options
-        self.own_bounds = action_bounds(env.spaces)
-        self.conversion = Conversion.of(options, env.spaces)
-        self.report = Report(demos, notices=[*demos.notes, *demos.doubts])
-        self.terminated = terminations(demos.episodes, env.limit, env.spaces.terminates)
+        self.fit = Fit(demos, env, options)
+        self.report, self.terminated = self.fit.report, self.fit.terminated
         self.finals: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self.outside = 0.0
         self.obstacle = None if replay else "it was switched off"
         self.diagnosis: Diagnosis | None = None
         self.rewards_differ = False
-        fitting = [self._shapes, self._finite, self._actions, self._replay]
-        for stage in [*fitting, self._probe, self._endings, self._remarks] if probing else fitting:
-            stage()
-            if not self.report.ok:
-                break
+        for stage in [self._replay, self._probe, self._endings, self._remarks] if probing else [self._replay]:
+            if self.report.ok:
+                stage()
 
     @property
     def episodes(self) -> Episodes:
         return self.report.demos.episodes
-
-    def _problem(self, kind: str, message: str) -> None:
-        if kind in (self.options.tolerate or ()):
-            self._doubt(f"Tolerating {kind}: {message.split('. ')[0]}.")
-        else:
-            self.report.problems.append(Problem(kind, message))
-
-    def _problems(self, problems: Iterable[Problem]) -> None:
-        for problem in problems:
-            self._problem(problem.kind, problem.message)
-
-    def _notice(self, message: str | None) -> None:
-        if message:
-            self.report.notices.append(message)
-
-    def _doubt(self, message: str | None) -> None:
-        if message and message not in self.report.doubts:
-            self._notice(message)
-            self.report.demos = replace(self.report.demos, doubts=(*self.report.doubts, message))
-
-    def _change(self, **arrays: Any) -> None:
-        self.report.demos = replace(self.report.demos, episodes=replace(self.episodes, **arrays))
-
-    def _shapes(self) -> None:
-        demos, spaces = self.report.demos, self.env.spaces
-        try:
-            self.match = self._match()
-            obs = packed(demos.episodes.obs, self.match.columns, spaces.parts)
-        except Mismatch as mismatch:
-            several = len(spaces.parts) > 1
-            self._problem(
-                "shape",
-                f"{mismatch} Check that {self.name} is the right environment, or list the file's columns in its "
-                f"order with {option('obs', 'NAMES')}{', or choose its parts with `env.obs_keys`' * several}.",
-            )
-        else:
-            self._change(obs=self.conversion.observations(obs))
-            self.report.demos = replace(self.report.demos, parts=spaces.parts)
-            if unused := ", ".join(self.match.unused):
-                self._notice(f"These parts of the file are not observed, and were left out: {unused}.")
-            self.report.checked.append("names and shapes" if self.match.by_name else "shapes")
-        if demos.action_dim != (width := len(self.conversion.low)):
-            self._problem(
-                "shape",
-                f"Actions have {demos.action_dim} columns, but {self.name} has {width}. Check that this is the "
-                f"right environment, or choose the file's columns with {option('action', 'NAMES')}.",
-            )
-        if not demos.num_transitions:
-            self._problem(
-                "shape",
-                "No step has a next observation. Say where it is with "
-                f"{option('next_obs', 'NAMES')}, or how rows form episodes with {option('episode', 'NAME')}.",
-            )
-
-    def _match(self) -> Match:
-        """Without names, a file may hold either the parts that `obs_keys` chooses or the whole observation."""
-        demos, spec, wanted = self.report.demos, self.env.env_spec, self.env.spaces.parts
-        match = partial(match_parts, demos.parts, demos.obs_dim, ordered=demos.ordered or self.options.obs is not None)
-        try:
-            return match(wanted)
-        except Mismatch:
-            if spec.obs_keys:
-                with suppress(InputError, Mismatch), closing(make_env(replace(spec, obs_keys=None))) as whole:
-                    columns = dict(zip(whole.spaces.parts, match(whole.spaces.parts).columns, strict=True))
-                    return Match([columns[part] for part in wanted], by_name=False)
-            raise
-
-    def _finite(self) -> None:
-        episodes = self.episodes
-        spoilt = np.zeros(len(episodes), bool)
-        for name, values, edges in (
-            ("observation", episodes.obs, episodes.obs_edges),
-            ("action", episodes.action, episodes.step_edges),
-        ):
-            if (finite := np.isfinite(values)).all():
-                continue
-            rows, columns = np.nonzero(~finite)
-            where = np.searchsorted(edges, rows, side="right") - 1
-            spoilt[where] = True
-            self._problem(
-                "non_finite",
-                f"{len(rows):,} {name} values are NaN or infinite, the first in episode {where[0]}, step "
-                f"{rows[0] - edges[where[0]]}, column {columns[0]} (counting from 0). Correct the file, or leave "
-                f"those episodes out with {option('tolerate', 'non_finite')}.",
-            )
-        if spoilt.any() and self.report.ok:
-            if spoilt.all():
-                self.report.problems.append(Problem("non_finite", "No episode is free of them. Correct the file."))
-                return
-            self.report.demos = replace(self.report.demos, episodes=episodes.take(np.flatnonzero(~spoilt)))
-            self.terminated = self.terminated[~spoilt]
-            self._notice(f"Left out {spoilt.sum():,} of {len(spoilt):,} episodes.")
-        if (state := self.episodes.state) is not None and not np.isfinite(state).all():
-            self._change(state=None)
-            self._notice("The stored simulator states are not all finite, and were set aside.")
-
-    def _actions(self) -> None:
-        action = self.unclipped = self.conversion.actions(self.episodes.action)
-        self.env.bound(action)
-        low, high = action_bounds(self.env.spaces)
-        if self.env.spaces.discrete:
-            if (valid := (np.abs(action - action.round()) < 1e-4) & (action > -0.5) & (action < high + 0.5)).all():
-                return self._change(action=action.round().astype(np.int64))
-            row, column = np.argwhere(~valid)[0]
-            message = (
-                f"{self.name} takes the actions 0 to {high[column]:g}, but the file has {action[row, column]:g}. "
-                f"Renumber them with {option('action_range', f'{column}=FIRST..LAST')}, or choose another column with "
-                f"{option('action', 'NAME')}."
-            )
-            return self.report.problems.append(Problem("action_bounds", message))
-        clipped = action.clip(low, high)
-        self._change(action=clipped)
-        self.outside = float(np.mean(np.abs(action - clipped) > 1e-6 * (high - low)))
-        self.outside_text = (
-            f"{self.outside:.1%} of action values, which run from {action.min():.4g} to {action.max():.4g}, lie "
-            f"outside the environment's bounds of {low.min():.4g} to {high.max():.4g}"
-        )
 
     def _replay(self) -> None:
         if self.obstacle:
@@ -243,8 +117,8 @@ class _Check:
         replay = Replay(self.env.env_spec, self.episodes)
         with closing(replay.env):
             if self.episodes.state is not None and not replay.uses_stored_states:
-                self._change(state=None)
-                self._notice(f"The stored simulator states cannot be used in {self.name}, and were set aside.")
+                self.report.change(state=None)
+                self.report.notice(f"The stored simulator states cannot be used in {self.name}, and were set aside.")
             if replay.obstacle:
                 self.obstacle = replay.obstacle
                 return
@@ -253,7 +127,7 @@ class _Check:
             if not diagnosis.explained:
                 return
             if misreadings := list(self._misreadings(diagnosis)):
-                return self._problems(misreadings)
+                return self.report.add(*misreadings)
             if self.env.spaces.terminates:
                 self.terminated, self.finals = diagnosis.endings(self.terminated)
             self.rewards_differ = not diagnosis.rewards_agree()
@@ -262,60 +136,56 @@ class _Check:
         """Compare with the simulator's own episodes: their starts and ranges always, their motion unless replay did."""
         replayed = self.diagnosis is not None and self.diagnosis.explained
         if self.obstacle:
-            self._notice(f"Replay was not possible: {self.obstacle}.")
+            self.report.notice(f"Replay was not possible: {self.obstacle}.")
             if (repeat := self.report.demos.action_repeat) not in (None, self.env.env_spec.action_repeat):
                 return self.report.problems.append(self._repeat_problem(repeat))
-        spaces = self._probed_spaces()
+        spaces = self.fit.probed_spaces()
         probe, verdict = run_probe(self.env, spaces, self.episodes), None
         if probe.failure:
-            self._notice(f"{self.name} failed while it was tried with recorded and random actions: {probe.failure}")
+            self.report.notice(
+                f"{self.name} failed while it was tried with recorded and random actions: {probe.failure}"
+            )
         if probe.episodes is not None:
             reference = Reference(probe, spaces, motion=not replayed)
-            verdict = Verdict(reference, replace(self.episodes, action=self.unclipped), self.conversion)
+            verdict = Verdict(reference, replace(self.episodes, action=self.fit.unclipped), self.fit.conversion)
         if self.diagnosis is None:
             self._without_replay(verdict)
         elif replayed:
             error = f"median error {self.diagnosis.error:.1e} of a step"
             self.report.checked.append(f"column order, action timing and physics, by replay ({error})")
             if verdict:  # replay copies a goal or a setting from the file, whatever its value
-                self._doubt(verdict.units() or verdict.foreign_values())
+                self.report.doubt(verdict.units() or verdict.foreign_values())
         else:
             self._unexplained(self.diagnosis, verdict)
         (self.report.checked if verdict else self.report.unchecked).append("starts and ranges")
         if self.report.ok:
-            self._doubt(verdict and verdict.undemonstrated_starts())
-            self._rewards(verdict and verdict.reference)
-
-    def _probed_spaces(self) -> Spaces:
-        """Bounds that were taken from the file would hide a wrong sign, so the probe tries both."""
-        if (spaces := self.env.spaces).discrete:
-            return spaces
-        size = np.abs(action_bounds(spaces)).max(0)
-        low, high = np.where(np.isfinite(self.own_bounds), self.own_bounds, [-size, size]).tolist()
-        return replace(spaces, low=tuple(low), high=tuple(high))
+            self.report.doubt(verdict.undemonstrated_starts() if verdict else None)
+            self._rewards(verdict.reference if verdict else None)
 
     def _without_replay(self, verdict: Verdict | None) -> None:
         misreadings = list(verdict.misreadings(self._order_problem, self._offset_problem)) if verdict else []
-        if self.outside > 0.5 and not any(problem.kind == "action_range" for problem in misreadings):
+        if self.fit.outside > 0.5 and not any(problem.kind == "action_range" for problem in misreadings):
             self._bounds_problem()
         if verdict is None or verdict.actions is None:
-            self._doubt("Column order, action timing and the actions' effects could not be checked.")
+            self.report.doubt("Column order, action timing and the actions' effects could not be checked.")
         elif not verdict.actions.timed and not verdict.actions.confirmed.any() and not misreadings:
-            self._doubt("The recorded actions could not be shown to move the observations as they do in the simulator.")
-        self._problems(misreadings)
+            self.report.doubt(
+                "The recorded actions could not be shown to move the observations as they do in the simulator."
+            )
+        self.report.add(*misreadings)
         if verdict is None:
             return self.report.unchecked.append("column order, action timing and the actions' effects")
         if foreign := verdict.foreign_values():
-            self._problem(
+            self.report.problem(
                 "range",
                 f"{foreign} Correct their origin or unit, name the `env.kwargs` (--env-kwargs) that recorded them, or "
                 f"go on with {option('tolerate', 'range')}.",
             )
-        self._doubt(verdict.other_motion())
+        self.report.doubt(verdict.other_motion())
         if self.report.ok:
-            self._notice(verdict.other_starts(fixed=False))
-            self._doubt(verdict.other_starts(fixed=True))
-            self._doubt(verdict.unused_action_range())
+            self.report.notice(verdict.other_starts(fixed=False))
+            self.report.doubt(verdict.other_starts(fixed=True))
+            self.report.doubt(verdict.unused_action_range())
         for subject, seen in verdict.coverage():
             (self.report.checked if seen else self.report.unchecked).append(subject)
         self.report.unchecked.append("the exact physics")
@@ -327,12 +197,12 @@ class _Check:
             replay = Replay(self.env.env_spec, verdict.repaired())
             with closing(replay.env):
                 if not replay.obstacle and Diagnosis(replay, self.env.env_spec.action_repeat).explained:
-                    return self._problems(misreadings)
+                    return self.report.add(*misreadings)
             if not verdict.other_motion():  # they explain much, though not everything
-                self._problems(misreadings)
-        if self.outside > 0.01:
+                self.report.add(*misreadings)
+        if self.fit.outside > 0.01:
             self._bounds_problem()
-        self._problem(
+        self.report.problem(
             "dynamics",
             f"Stepping {self.name} from the recorded states misses the next observation by "
             f"{diagnosis.stated_error:.0%} of a step (median of {diagnosis.rows}). No column order, unit, action "
@@ -347,13 +217,13 @@ class _Check:
         if self.diagnosis is None and reference is not None:
             self.rewards_differ = reference.rewards_differ(self.episodes)
         if not np.ptp(reward) and (self.rewards_differ or (reference and not reference.starts_with_reward(reward[0]))):
-            self._change(reward=None)
-            self._doubt(
+            self.report.change(reward=None)
+            self.report.doubt(
                 f"Every stored reward is {reward[0]:g}, unlike those of {self.name}. They were set aside, so there is "
                 "no expert's return to score against."
             )
         elif self.rewards_differ:
-            self._doubt(
+            self.report.doubt(
                 f"The stored rewards are not those of {self.name}: are these demonstrations of another task? "
                 "Imitation ignores them, but scores are relative to their return."
             )
@@ -381,7 +251,7 @@ class _Check:
         # A discrete part has fewer columns in the file than here, and keeps them.
         source = [
             np.r_[held, [-1] * (part.width - len(held))]
-            for held, part in zip(self.match.columns, spaces.parts, strict=True)
+            for held, part in zip(self.fit.match.columns, spaces.parts, strict=True)
         ]
         columns = [int(column) for column in np.concatenate(source)[order] if column >= 0]
         if self.options.column_order:
@@ -401,37 +271,41 @@ class _Check:
         )
 
     def _bounds_problem(self) -> None:
-        self._problem(
+        self.report.problem(
             "action_bounds",
-            f"{self.outside_text}. Store actions in the environment's units; if these are in [-1, 1], set "
+            f"{self.fit.outside_text}. Store actions in the environment's units; if these are in [-1, 1], set "
             f"{option('action_units', 'normalized')}. To clip them, set {option('tolerate', 'action_bounds')}.",
         )
 
     def _endings(self) -> None:
         if overruled := np.sum((self.episodes.ending == TERMINATED) & ~self.terminated):
-            self._notice(f"{overruled:,} episodes are flagged as terminated but were only cut off.")
+            self.report.notice(f"{overruled:,} episodes are flagged as terminated but were only cut off.")
         if self.finals:
-            self._notice(f"{len(self.finals):,} terminations lack a final observation; the simulator supplied it.")
+            self.report.notice(
+                f"{len(self.finals):,} terminations lack a final observation; the simulator supplied it."
+            )
         self.report.demos = with_endings(self.report.demos, self.terminated, self.finals)
         if lost := np.sum(self.terminated & ~self.episodes.has_final):
-            self._notice(f"{lost:,} terminations lack a final observation, so the learner will not see them.")
+            self.report.notice(f"{lost:,} terminations lack a final observation, so the learner will not see them.")
 
     def _remarks(self) -> None:
         episodes, limit = self.episodes, self.env.limit
-        if self.outside:
-            self._notice(f"{self.outside_text}, and were clipped.")
+        if self.fit.outside:
+            self.report.notice(f"{self.fit.outside_text}, and were clipped.")
         for name, values in ("observation", episodes.obs), ("action", episodes.action):
             if len(constant := np.flatnonzero(np.ptp(values, axis=0) == 0)):
-                self._notice(f"These {name} columns are constant: {order_text(list(constant))} (counting from 0).")
+                self.report.notice(
+                    f"These {name} columns are constant: {order_text(list(constant))} (counting from 0)."
+                )
         lengths = np.add.reduceat(episodes.steps, np.flatnonzero(episodes.is_start))
         setting = "`max_episode_steps` under `env` (--max-episode-steps)"
         if lengths.max() > limit:
-            self._notice(
+            self.report.notice(
                 f"Episodes last up to {lengths.max():,} steps, but {self.name} stops at {limit:,}, so returns are not "
                 f"comparable. Set {setting} to match."
             )
         elif np.median(lengths) < limit / 2 and self.terminated.sum() < len(lengths) / 2:
-            self._notice(
+            self.report.notice(
                 f"The recordings typically last {np.median(lengths):,.0f} steps, much shorter than the time limit of "
                 f"{limit:,}. They do not show what to do afterwards, and returns are not comparable. If the task takes "
                 f"no longer, lower {setting}."

@@ -1,7 +1,8 @@
 """What a check of demonstrations found, and how its messages name options and columns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from copt.demos.dataset import Demos
 from copt.demos.options import order_text
@@ -30,6 +31,35 @@ class Report:
     checked: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """What the check could not see, and so does not vouch for."""
+    tolerated: tuple[str, ...] = ()
+    """The kinds of problem that the user has accepted."""
+
+    def problem(self, kind: str, message: str) -> None:
+        """Note a problem, or a doubt if its kind is tolerated."""
+        if kind in self.tolerated:
+            self.doubt(f"Tolerating {kind}: {message.split('. ')[0]}.")
+        else:
+            self.problems.append(Problem(kind, message))
+
+    def add(self, *problems: Problem) -> None:
+        """Note each of these, as `problem` does."""
+        for each in problems:
+            self.problem(each.kind, each.message)
+
+    def notice(self, message: str | None) -> None:
+        """Note something for the user to see, if there is anything."""
+        if message:
+            self.notices.append(message)
+
+    def doubt(self, message: str | None) -> None:
+        """Like `notice`, but also stored with the demonstrations."""
+        if message and message not in self.doubts:
+            self.notice(message)
+            self.demos = replace(self.demos, doubts=(*self.doubts, message))
+
+    def change(self, **arrays: Any) -> None:
+        """Replace arrays of the episodes."""
+        self.demos = replace(self.demos, episodes=replace(self.demos.episodes, **arrays))
 
     @property
     def ok(self) -> bool:

@@ -50,7 +50,7 @@ def compare_actions(
 
     stored = file.action[order, 1 + offset : 3 + offset]
     agreement, error = _agreement(implied, _unit(stored, low, high))
-    clear = np.abs(agreement) > np.maximum(ERROR_BARS * error, LEAST_AGREEMENT / 2)
+    clear = np.abs(agreement) > LEAST_AGREEMENT + ERROR_BARS * error
     precise, ranges = np.abs(_agreement(implied, stored.astype(float))[0]) > 0.8, {}
     for k in np.flatnonzero(implied.effective).tolist():
         scales, wanted = _scales(stored[k], low[k].item(), high[k].item()), implied.action[k].clip(-1, 1)

@@ -8,7 +8,7 @@ import numpy as np
 from copt.demos.conversions import action_bounds
 from copt.demos.dataset import Episodes
 from copt.demos.probing.actions import ActionFindings, compare_actions
-from copt.demos.probing.columns import ColumnSearch, Layout
+from copt.demos.probing.columns import ERROR_BARS, LEAST_GAIN, START_WEIGHT, ColumnSearch, Layout
 from copt.demos.probing.probe import Probe
 from copt.demos.probing.ranges import MIN_STARTS, Extent, Ranges
 from copt.demos.probing.relations import Relations, variables
@@ -62,8 +62,10 @@ class Reference:
             # In a symmetric robot, exchanged actions look much like exchanged observations. The better fit wins.
             stated = Layout.stated(len(self.free))
             order = compare_actions(relations, own, many, low, high).order
-            gain, _ = relations.gain(layout.applied(windows), windows._replace(action=windows.action[order]))
-            layout = stated if gain > 0.5 and (order != np.arange(len(order))).any() else layout
+            gain, error = relations.gain(layout.applied(windows), windows._replace(action=windows.action[order]))
+            starts = [self.ranges.start_miss(extent.corrected(*each).starts).sum() for each in (layout, stated)]
+            gain += START_WEIGHT * (starts[0] - starts[1]) - ERROR_BARS * error
+            layout = stated if gain > LEAST_GAIN and (order != np.arange(len(order))).any() else layout
         actions = compare_actions(relations, own, layout.applied(many), low, high)
         loss = relations.loss(relations.errors(variables(layout.applied(windows))).mean(-1))
         related = np.isin(np.arange(len(self.free)), relations.target[loss < HOLDS])

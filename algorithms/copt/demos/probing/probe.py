@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import cache
 from itertools import count, cycle
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def run_probe(env: FlatEnv, spaces: Spaces, recorded: Episodes) -> Probe:
 
     seeds, starts, played, failures, steps = count(SEED), [], [], [], 0
     turns = zip(cycle(SCHEDULE), cycle(rng.permutation(len(recorded))), strict=False)
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+    with redirect_stdout(_nowhere()):
         while len(failures) < MAX_FAILURES and (not starts or spent() < 1):
             stepping = steps < STEPS and len(starts) < MAX_EPISODES and (not starts or spent() < 0.8)
             if not stepping and len(starts) >= (MANY_STARTS if spent() < 0.4 else FEW_STARTS):
@@ -97,6 +98,12 @@ def _perturbed(action: np.ndarray, noise: float, spaces: Spaces, rng: np.random.
     held = np.repeat(drawn, 8, axis=0)[: len(action)]
     drawn = np.where(rng.random(action.shape) < 0.5, drawn, held)
     return ((1 - noise) * action + noise * drawn).astype(np.float32)
+
+
+@cache
+def _nowhere() -> TextIO:
+    """Never closed, since a simulator may keep the stream that it first printed to."""
+    return open(os.devnull, "w")
 
 
 @contextmanager

@@ -31,12 +31,12 @@ class Relations:
     def __init__(self, windows: Windows) -> None:
         values, d = variables(windows), len(windows.obs)
         self.terms, self.weights = _fit(values[:, 0], d)
+        """[R, 1 + K, 2]: the two variables whose product is the target, or a term. [R, len(DEPTHS), K]."""
         # Impacts hide how actions work the rest of the time, so those relations are fitted again without them.
         miss, size = self.errors(values, self.terms[:, 0, 0] > d)[:, 1, :, -1]
         impact = np.sum(miss / (size.mean(-1, keepdims=True) + 1e-9), axis=0)
         calm = _fit(values[:, 0, impact <= np.quantile(impact, CALM_SHARE)], d, only_actions=True)
         self.terms, self.weights = map(np.concatenate, zip((self.terms, self.weights), calm, strict=True))
-        """[R, 1 + K, 2]: the two variables whose product is the target, or a term. [R, len(DEPTHS), K]."""
         # The observation column behind each variable, or d for the constant and the actions.
         column = np.r_[d, np.tile(np.arange(d), 3), np.full(len(windows.action), d)]
         self.target = column[self.terms[:, 0, 0]]
