@@ -49,6 +49,7 @@ def spec_from_flags(args: argparse.Namespace, base: EnvSpec | None = None) -> En
 
 
 def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+    """A saved policy, the episodes to play with it, and the flags that change its environment."""
     parser.add_argument("policy", type=Path, metavar="POLICY", help="a folder with policy.json, as in DIR/policies/RUN")
     parser.add_argument("--episodes", type=_within(1, MAX_EPISODES), default=10, metavar="N", help="default: 10")
     parser.add_argument("--seed", type=_within(0, 2**63), default=0, metavar="S", help="default: 0")

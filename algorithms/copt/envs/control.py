@@ -83,6 +83,7 @@ class ControlEnv(gymnasium.Env):
         return task.get_observation(physics), reward, task.get_termination(physics) is not None, False, {}
 
     def observe(self) -> dict:
+        """The task's observation of the physics as it now stands."""
         return self.task.get_observation(self.physics)
 
     def render(self) -> Any:
@@ -94,6 +95,7 @@ class ControlEnv(gymnasium.Env):
         return np.concatenate([self.physics.get_state(), *drawn])
 
     def set_state(self, state: np.ndarray) -> None:
+        """The inverse of `get_state`."""
         with self.physics.reset_context():
             start = len(self.physics.get_state())
             self.physics.set_state(state[:start])

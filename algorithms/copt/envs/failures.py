@@ -23,6 +23,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """The failure that a caught exception stands for."""
         return cls(describe(error), redact("".join(traceback.format_exception(error))))
 
 

@@ -171,13 +171,15 @@ class FlatEnv(gymnasium.Wrapper):
     def success_in(self, info: Mapping[str, Any]) -> bool | None:
         """What one step's `info` says about success, or None if it says nothing."""
         for key in self.success_keys:
-            if (value := info.get(key)) is not None:
-                if np.asarray(value).dtype.kind not in "biuf":
-                    raise InputError(
-                        f"{self.env_spec.id} gives info[{key!r}] = {value!r:.60}, which is neither true nor false. "
-                        "Name the key that reports success in env.success."
-                    )
+            if (value := info.get(key)) is None:
+                continue
+            if np.asarray(value).dtype.kind in "biuf":
                 return bool(np.all(np.asarray(value) > 0))
+            if self.env_spec.success:
+                raise InputError(
+                    f"{self.env_spec.id} gives info[{key!r}] = {value!r:.60}, which is neither true nor false. "
+                    "Name the key that reports success in env.success."
+                )
         return None
 
 
@@ -208,8 +210,8 @@ def _chosen_parts(space: Space, spec: EnvSpec) -> dict[str, Space]:
 
 def _leaves(space: Space, path: tuple[str | int, ...] = ()) -> Iterator[Part]:
     if isinstance(space, Dict | Tuple):
-        for key, part in space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces):
-            yield from _leaves(part, (*path, key))
+        for key, inner in space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces):
+            yield from _leaves(inner, (*path, key))
         return
     part = Part(path=path, shape=space.shape or (), dtype=str(space.dtype))
     if isinstance(space, Discrete | MultiDiscrete):

@@ -41,7 +41,7 @@ def probe_actions(env: FlatEnv, seed: int, steps: int) -> np.ndarray:
     low, high = np.array(spaces.low), np.array(spaces.high)
     low = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
     high = np.where(np.isfinite(high), high, np.maximum(low, -1) + 2)
-    return np.float32(low + (high - low) * rng.uniform(0.25, 0.75, (steps, len(low))))
+    return (low + (high - low) * rng.uniform(0.25, 0.75, (steps, len(low)))).astype(np.float32)
 
 
 class SimulatorTraits(NamedTuple):

@@ -37,12 +37,14 @@ class Imitation(Algorithm):
 
     config: ImitationConfig
     metrics: MetricsLogger
+    _logdir: Any
 
     @classmethod
     def get_default_config(cls) -> ImitationConfig:
         return ImitationConfig(cls)
 
     def setup(self, config: Any) -> None:
+        """Check the inputs, let RLlib start the runners and learners, and put a trainer over them."""
         given = config if isinstance(config, ImitationConfig) else self.get_default_config().update_from_dict(config)
         plan = given.plan()
         self._model_config = {"runs": list(plan.runs), "architecture": plan.architecture}
@@ -72,6 +74,7 @@ class Imitation(Algorithm):
         weakref.finalize(self, shutil.rmtree, self._logdir, ignore_errors=True)
 
     def training_step(self) -> None:
+        """Advance the trainer by about `iteration_s` seconds."""
         before = self.trainer.env_steps
         self._report = self.trainer.advance(self.config.iteration_s)
         sampled = (self.trainer.env_steps - before) * len(self.trainer.plan.runs)

@@ -86,4 +86,5 @@ class Learners:
         self._each(lambda learner: learner.agent.load_state(state))
 
     def set_module_state(self, state: Weights) -> None:
+        """Load networks and scaling into every learner."""
         self._each(lambda learner: learner.module[DEFAULT_MODULE_ID].unwrapped().set_state(state))

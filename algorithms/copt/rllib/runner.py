@@ -122,7 +122,7 @@ class ImitationRunner(EnvRunner, Checkpointable):
 
     def get_spaces(self) -> dict[str, tuple[gym.Space, gym.Space]]:
         """Packed observations and flat actions."""
-        spaces = self.module.observation_space, self.module.action_space
+        spaces = gym_spaces(self.module.architecture.spaces)
         return dict.fromkeys((INPUT_ENV_SPACES, DEFAULT_MODULE_ID), spaces)
 
     def assert_healthy(self) -> None:

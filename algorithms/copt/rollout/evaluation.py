@@ -122,4 +122,4 @@ def _some(rows: np.ndarray) -> np.ndarray:
 
 def _distances(first: np.ndarray, second: np.ndarray, typical: np.ndarray, floor: float) -> torch.Tensor:
     z = [compress(torch.tensor((obs - typical.mean(0)) / (typical.std(0) + floor))) for obs in (first, second)]
-    return torch.cdist(*z) / first.shape[1] ** 0.5
+    return torch.cdist(z[0], z[1]) / first.shape[1] ** 0.5

@@ -7,6 +7,7 @@ returns the same rows. A vector environment cannot be replayed, and starts new e
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -164,13 +165,12 @@ class _Episodes:
     # Separate environments
 
     def _sample_list(self, simulator: EnvList, request: SampleRequest) -> tuple[Rows | None, dict[str, Cursor]]:
-        slots, steps, cursors = np.flatnonzero(self.owed), [], {}
-        for group in slots[:, None] if simulator.shared else [slots]:
+        slots, steps, cursors = np.flatnonzero(self.owed).tolist(), [], {}
+        for group in [[slot] for slot in slots] if simulator.shared else [slots]:
             for slot in group:
                 self._seek(simulator, slot, request.cursors[slot] or Cursor(0))
-            turn = np.isin(np.arange(simulator.size), group)
-            act = _Acting(self, request, group)
-            for step in rollout(simulator, act, lambda turn=turn: turn & (self.owed > 0), self.observer):  # type: ignore[misc]
+            owing = partial(self._owing, np.isin(np.arange(simulator.size), group))
+            for step in rollout(simulator, _Acting(self, request, group), owing, self.observer):
                 steps.append(step)
                 for slot, action in zip(step.slots.tolist(), step.action, strict=True):
                     self.actions[slot].append(action[None])
@@ -181,6 +181,9 @@ class _Episodes:
                 self.actions[slot] = [taken] if len(taken) else []
                 cursors[self.streams[slot].key] = Cursor(self.numbers[slot], taken, self.explorer.state(slot))
         return self._rows(steps), cursors
+
+    def _owing(self, among: np.ndarray) -> np.ndarray:
+        return among & (self.owed > 0)
 
     def _seek(self, simulator: EnvList, slot: int, cursor: Cursor) -> None:
         """Bring a slot to `cursor`, by replaying its episode unless it is there already."""
@@ -195,7 +198,7 @@ class _Episodes:
                 return np.repeat(cursor.actions[simulator.steps[slot], None], simulator.size, 0)
 
             def behind() -> np.ndarray:
-                return only & (self.owed > 0) & (simulator.steps < len(cursor.actions))
+                return self._owing(only) & (simulator.steps < len(cursor.actions))
 
             for step in rollout(simulator, recorded, behind):
                 if self._start_next(step):  # it does not repeat itself, and has ended sooner this time
@@ -205,7 +208,7 @@ class _Episodes:
     # A vector environment
 
     def _sample_vector(self, request: SampleRequest) -> tuple[Rows | None, dict[str, Cursor]]:
-        simulator, slots = self.simulator, np.arange(self.simulator.size)
+        simulator, slots = self.simulator, range(self.simulator.size)
         if self.numbers[0] < 0 or simulator.env.interrupted:
             self._start({slot: cursor.episode + 1 if cursor else 0 for slot, cursor in enumerate(request.cursors)})
         steps, idle = [], 0
@@ -245,14 +248,14 @@ class _Episodes:
 
     def _start(self, numbers: dict[int, int]) -> None:
         """Start the episode of the given number in each slot. Its seed, cut and start depend on that number alone."""
-        simulator, starts = self.simulator, self.setup.starts
+        simulator, starts, limit = self.simulator, self.setup.starts, self.simulator.env.limit
         generators = {slot: self.streams[slot].generator("episode", number) for slot, number in numbers.items()}
         simulator.reset(list(numbers), [int(rng.integers(1 << 31)) for rng in generators.values()])
         for slot, rng in generators.items():
             stream = self.streams[slot]
             self.numbers[slot], self.actions[slot] = numbers[slot], []
             self.explorer.reset(slot)
-            cut = min(stream.cut_steps if rng.random() < stream.cut_share else np.inf, simulator.env.limit)
+            cut = min(stream.cut_steps, limit) if rng.random() < stream.cut_share else limit
             if starts is not None and rng.random() < stream.expert_resets and isinstance(simulator, EnvList):
                 row = rng.integers(len(starts.obs))
                 simulator.obs[slot] = starts.obs[row]
@@ -261,7 +264,7 @@ class _Episodes:
                 except Exception as error:
                     self._fail(slot, error)
             if stream.env and stream.cut_share and not numbers[slot]:
-                cut = 1 + rng.integers(cut)  # or many environments would all be at the same stage of their episodes
+                cut = 1 + int(rng.integers(cut))  # or all environments would be at the same stage of their episodes
             if simulator.resets_singly:
                 simulator.cuts[slot] = cut
 
@@ -275,17 +278,19 @@ class _Episodes:
         for slot in np.unique(slots[~np.isfinite(signal)]):
             self._fail(slot, FloatingPointError(f"The environment {self.setup.spec.id} returned a non-finite reward."))
         last = terminated | truncated
-        return Rows(obs, action, next_obs, np.float32(signal), terminated, last, self.runs[slots], self.envs[slots])
+        return Rows(
+            obs, action, next_obs, signal.astype(np.float32), terminated, last, self.runs[slots], self.envs[slots]
+        )
 
 
 class _Acting:
     """The exploring policy for one round. Each stream has its own noise, whichever worker holds it."""
 
-    def __init__(self, episodes: _Episodes, request: SampleRequest, slots: np.ndarray) -> None:
+    def __init__(self, episodes: _Episodes, request: SampleRequest, slots: Sequence[int]) -> None:
         self.simulator, self.explorer, self.random = episodes.simulator, episodes.explorer, request.random
         self.noise = self._noise(request, slots)
 
-    def _noise(self, request: SampleRequest, slots: np.ndarray) -> Iterator[np.ndarray]:
+    def _noise(self, request: SampleRequest, slots: Sequence[int]) -> Iterator[np.ndarray]:
         generators = {slot: request.streams[slot].generator(request.env_steps) for slot in slots}
         shape = max(request.steps), self.explorer.noise_width
         while True:

@@ -14,7 +14,6 @@ from copt.core.networks import Architecture
 from copt.core.policy import Policy
 from copt.core.programs import can_compile
 from copt.core.steps import Networks
-from copt.demos.check import fit_demos, prepare_demos
 from copt.demos.dataset import Demos, spans
 from copt.envs import EnvSpec, obs_keys_of
 from copt.envs.flat import FlatEnv
@@ -205,6 +204,8 @@ def rows_of(demos: Demos) -> Rows:
 
 
 def _checked_demos(demos: DemoSource, spec: EnvSpec, count: int | None) -> tuple[Demos, list[str]]:
+    from copt.demos.check import fit_demos, prepare_demos  # runners need a plan, but none of the readers
+
     return fit_demos(demos, spec) if isinstance(demos, Demos) else prepare_demos(demos, spec, count=count)
 
 
