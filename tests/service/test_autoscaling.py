@@ -74,13 +74,18 @@ def growing(machines, tmp_path):
 
     Ray's own `AutoscalingCluster` is not used, since it runs `ray stop` and listens beyond loopback.
     """
-    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
+    from ray.autoscaler._private.fake_multi_node.node_provider import (
+        FAKE_HEAD_NODE_ID,
+        FAKE_HEAD_NODE_TYPE,
+        FakeMultiNodeProvider,
+    )
 
-    def start(version, **kinds):
-        uri = machines.ui("--port=0", f"--store=sqlite:///{tmp_path}/mlflow.db")["MLflow"]
+    def start(version, uri, **kinds):
         port, ray_port, token = usable_port(LOCALHOST, 0, ""), usable_port(LOCALHOST, 0, ""), secrets.token_hex(16)
         kinds[FAKE_HEAD_NODE_TYPE] = ({"CPU": 0}, 0)
-        provider = {"type": "fake_multinode", "gcs_address": f"{LOCALHOST}:{ray_port}", "launch_multiple": True}
+        # By its own type name, the provider wants a file of defaults that Ray's wheels leave out.
+        provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+        provider |= {"gcs_address": f"{LOCALHOST}:{ray_port}", "launch_multiple": True}
         provider |= dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True)
         settings = {
             "cluster_name": "test",
@@ -112,7 +117,7 @@ def growing(machines, tmp_path):
         head.wait_until_ready()
 
         def state(kind):
-            head.running()  # notes the nodes' processes, so that they end with the head
+            assert head.running()  # which notes the nodes' processes, so that they end with the head
             url, login = f"http://{LOCALHOST}:{port}/api/v0/{kind}?detail=1", {"Authorization": f"Bearer {token}"}
             return requests.get(url, headers=login).json()["data"]["result"]["result"]
 
@@ -127,7 +132,10 @@ def growing(machines, tmp_path):
 def test_a_head_of_no_cpus_gets_nodes_for_all_trials_at_once_and_gives_them_back(
     growing, machines, slider, assert_tracked, tmp_path
 ):
-    jobs, state = growing(2, cpu=({"CPU": 1}, 4))
+    port = usable_port(LOCALHOST, 0, "")
+    mlflow = machines.ui(f"--port={port}", f"--store=sqlite:///{tmp_path}/mlflow.db")
+    jobs, state = growing(2, f"http://{LOCALHOST}:{port}", cpu=({"CPU": 1}, 4))
+    mlflow["MLflow"]
     file = slider(seeds=[0, 1])
     job_id = jobs.submit(file, ["resources={compile: false}"])
 
@@ -147,7 +155,8 @@ def test_a_head_of_no_cpus_gets_nodes_for_all_trials_at_once_and_gives_them_back
 
 @pytest.mark.slow
 def test_with_a_gpu_group_the_plan_asks_for_gpus(growing, machines, slider):
-    jobs, state = growing(1, cpu=({"CPU": 2}, 4), gpu=({"CPU": 2, "GPU": 1}, 1))
+    unused = f"http://{LOCALHOST}:{usable_port(LOCALHOST, 0, '')}"  # a new job does not wait for MLflow
+    jobs, state = growing(1, unused, cpu=({"CPU": 2}, 4), gpu=({"CPU": 2, "GPU": 1}, 1))
     job_id = jobs.submit(slider(), ["resources={compile: false}"])
 
     def started():

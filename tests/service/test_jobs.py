@@ -55,7 +55,8 @@ def job(machines, service, slider):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(file.parent)
         spec = load_experiment(file).env[0].spec
-        start = train(spec, method="expert", hyperparameters={"width": 16}, env_steps=0, compile=False).policy()
+        small = {"width": 16, "batch_size": 16, "pretrain_steps": 1}
+        start = train(spec, file.with_name("demos.npz"), hyperparameters=small, env_steps=0, compile=False).policy()
     start.save(file.with_name("start"))
     arguments = [f"name={NAME}", f"env.kwargs.api_key={KEY}", "--pass-env=ROBOT_TOKEN", "--address", service.address]
     sent = machines.copt("submit", file, *arguments, ROBOT_TOKEN=PASSED)
