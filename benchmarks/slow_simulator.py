@@ -40,7 +40,7 @@ def mean_return(act: Act) -> float | None:
 
 
 def time_to_target(runners: int, seed: int, budget: int = BUDGET) -> dict[str, Any]:
-    """`training_s` runs from the end of pretraining. `start_up_s` is all before it, starting the runners included."""
+    """`start_up_s` covers starting the runners, pretraining, compiling and the first round; `training_s` the rest."""
     from copt.rllib import ImitationConfig
 
     demos, expert_return = record_demos(swing_up, EnvSpec("Pendulum-v1"), 10), mean_return(swing_up)
@@ -48,13 +48,13 @@ def time_to_target(runners: int, seed: int, budget: int = BUDGET) -> dict[str, A
     config: Any = ImitationConfig()  # RLlib takes fractions of a CPU, though its annotations say int
     algorithm = (
         config.environment(f"{__name__}:SlowPendulum")
-        .imitation(demos=demos, env_steps=budget, eval_every=budget, compile=False, threads=1, iteration_s=1)
+        .imitation(demos=demos, env_steps=budget, eval_every=budget, threads=1, iteration_s=1)
         .env_runners(num_env_runners=runners, num_cpus_per_env_runner=0.1)
         .evaluation(evaluation_duration=1)
         .debugging(seed=seed)
         .build_algo()
     )
-    while not algorithm.train()["runs"][0]["evaluations"]:
+    while not algorithm.train()["updates"]:
         pass
     start_up_s, training_s, reached, done = time.perf_counter() - started, 0.0, 0.0, False
     while not done and reached < TARGET:
