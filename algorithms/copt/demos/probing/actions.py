@@ -49,8 +49,12 @@ def compare_actions(
     offset, timed = _offset(implied, upright, relations, restored)
 
     stored = file.action[order, 1 + offset : 3 + offset]
-    agreement, error = _agreement(implied, _unit(stored, low, high))
-    clear = np.abs(agreement) > LEAST_AGREEMENT + ERROR_BARS * error
+    # Differences decide where they can: in the values, the model has partly learned the recorded actions by heart.
+    agreement, clear = np.zeros(len(order)), np.zeros(len(order), bool)
+    for view in slice(1, 2), slice(None):
+        found, error = _agreement(implied, _unit(stored, low, high), view)
+        agreement = np.where(clear, agreement, found)
+        clear |= np.abs(found) > LEAST_AGREEMENT + ERROR_BARS * error
     precise, ranges = np.abs(_agreement(implied, stored.astype(float))[0]) > 0.8, {}
     for k in np.flatnonzero(implied.effective).tolist():
         scales, wanted = _scales(stored[k], low[k].item(), high[k].item()), implied.action[k].clip(-1, 1)
@@ -72,10 +76,10 @@ def _unit(action: np.ndarray, first: np.ndarray | float, last: np.ndarray | floa
     return np.clip(2 * (action.astype(float) - first) / (last - first) - 1, -1, 1)
 
 
-def _agreement(implied: Implied, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[m]: the correlation of values and of their differences, averaged, and its standard error."""
+def _agreement(implied: Implied, action: np.ndarray, view: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+    """[m]: the correlation of values and of their differences, averaged over `view`, and its standard error."""
     terms = moments(views(implied.action), views(action), implied.trust[:, None])
-    return jackknife(lambda means: correlation(means).mean(0) * implied.effective, terms)
+    return jackknife(lambda means: correlation(means)[view].mean(0) * implied.effective, terms)
 
 
 def _scales(stored: np.ndarray, low: float, high: float) -> list[tuple[float, float]]:
