@@ -46,7 +46,7 @@ def measure(quick: bool) -> dict[str, Any]:
     figures = {}
     for name, shown in demos.items():
         start = time.process_time()
-        trainer = train(f"{__name__}:{name}", shown, envs_per_run=ENVS, env_steps=5_000 if quick else 50_000)
+        trainer = train(f"{__name__}:{name}", shown, envs_per_run=ENVS, env_steps=5_000 if quick else None)
         [curve] = trainer.evaluations
         figures[name] = {
             "expert_return": shown.mean_return,

@@ -26,7 +26,7 @@ def train(
     method: str = "copt-ail",
     hyperparameters: Mapping[str, Any] | None = None,
     seeds: Sequence[int] = (0,),
-    env_steps: int = 50_000,
+    env_steps: int | None = None,
     device: str | None = None,
     **options: Any,
 ) -> Trainer:
@@ -38,7 +38,7 @@ def train(
         method: A name from `copt.methods.names()`.
         hyperparameters: What differs from that method's defaults.
         seeds: One run for each, trained together as one model.
-        env_steps: The budget of each run.
+        env_steps: The budget of each run; by default 50,000, or 1,000 for each environment if that is more.
         device: Where to learn; by default a GPU if one is usable.
         options: Those of `Plan.make`, such as `num_demos`, `eval_every`, `envs_per_run`, `stop` and `init`.
 

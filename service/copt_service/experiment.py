@@ -24,6 +24,7 @@ from copt.demos.options import ReadOptions
 from copt.envs import EnvSpec
 from copt.errors import InputError, unknown
 from copt.redaction import remember, secrets_in
+from copt.training.budget import default_env_steps
 from copt_service.output import DistinctNames, readable
 from copt_service.search_settings import Search
 from copt_service.yaml_input import (
@@ -258,7 +259,7 @@ class Experiment(Section):
         default_factory=lambda: ["copt-ail"]
     )
     seeds: Seeds = Field(default_factory=lambda: [0])
-    env_steps: Whole = 50_000
+    env_steps: Whole = default_env_steps(1)
     pretrain_steps: Whole | None = None
     init: str | None = None
     stop: Stop | None = None
@@ -273,6 +274,12 @@ class Experiment(Section):
     video: bool = True
     code: str | None = None
     """The folder that holds the user's own modules."""
+
+    @model_validator(mode="after")
+    def _budget_for_many_envs(self) -> Self:
+        if "env_steps" not in self.model_fields_set:
+            self.env_steps = default_env_steps(self.resources.envs_per_runner)
+        return self
 
     @model_validator(mode="after")
     def _match_tasks(self) -> Self:

@@ -14,6 +14,8 @@ from copt.errors import InputError
 from copt.local import train, trainer_for
 from copt.methods import build_method
 from copt.training.parallel import build_for_envs
+from copt.training.plan import Plan, Run
+from copt_service.experiment import Experiment
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
 
@@ -93,10 +95,19 @@ def test_a_vector_environment_gives_the_rows_of_its_environments_stepped_one_by_
 @pytest.mark.parametrize(("limit", "seeds"), [(20, (0, 1)), (6, (0,))])
 def test_one_that_resets_only_by_itself_gives_true_steps_and_exactly_the_budget(autoreset, limit, seeds):
     spec = replace(point("vector", autoreset=autoreset, wall=1.0), max_episode_steps=limit)
-    _, rows = rows_learned(plan_in(spec, seeds=seeds, envs_per_run=3, env_steps=250, eval_every=250))
+    _, rows = rows_learned(
+        plan_in(spec, tiny("sqil", cut_share=0), seeds=seeds, envs_per_run=3, env_steps=250, eval_every=250)
+    )
     assert np.bincount(rows.run).tolist() == [250] * len(seeds)
     assert (rows.terminated == (abs(rows.next_obs).max(1) > 1)).all() and rows.terminated.any()
     assert_true_steps(rows.take(rows.run == 0), 3)
+
+
+def test_one_that_cannot_reset_singly_is_cut_short_all_at_once():
+    spec = point("vector", autoreset="NEXT_STEP")
+    _, rows = rows_learned(plan_in(spec, tiny("sqil", cut_share=1), envs_per_run=2, env_steps=60, eval_every=60))
+    for own in rows.take(rows.env == 0), rows.take(rows.env == 1):
+        assert np.flatnonzero((own.next_obs[:-1] != own.obs[1:]).any(1)).tolist() == [6, 13, 20, 27]
 
 
 def test_a_tensor_simulator_trains_evaluates_and_resumes_though_built_once():
@@ -128,6 +139,15 @@ def test_many_environments_change_the_defaults_but_not_what_the_user_set():
     )
     own = {name: getattr(plain, name) for name in ("round_steps", "updates_per_step", "batch_size")}
     assert build_for_envs("copt-ail", own, envs=256) == plain
+
+
+@pytest.mark.parametrize(("given", "budget"), [({}, 256_000), ({"env_steps": 50_000}, 50_000)])
+def test_the_default_budget_gives_each_of_many_environments_a_thousand_steps(given, budget):
+    spec, runs = point(), [Run(tiny("sqil"), 0)]
+    experiment = Experiment.model_validate({"env": "Pendulum-v1", "resources": {"envs_per_runner": 256}} | given)
+    assert (
+        experiment.env_steps == Plan.make(runs, spec, point_demos(spec), envs_per_run=256, **given).env_steps == budget
+    )
 
 
 def test_history_and_queued_actions_survive_a_resume():

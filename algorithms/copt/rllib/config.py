@@ -33,7 +33,7 @@ class ImitationConfig(AlgorithmConfig):
         self.hyperparameters: Mapping[str, Any] = {}
         self.demos: DemoSource = None
         self.num_demos: int | None = None
-        self.env_steps = 50_000
+        self.env_steps: int | None = None
         self.eval_every: int | None = None
         self.runs: Sequence[Run] | None = None
         self.stop: Mapping[str, float] | None = None
@@ -59,7 +59,7 @@ class ImitationConfig(AlgorithmConfig):
         hyperparameters: Mapping[str, Any] = UNCHANGED,
         demos: DemoSource = UNCHANGED,
         num_demos: int | None = UNCHANGED,
-        env_steps: int = UNCHANGED,
+        env_steps: int | None = UNCHANGED,
         eval_every: int | None = UNCHANGED,
         runs: Sequence[Run] | None = UNCHANGED,
         stop: Mapping[str, float] | None = UNCHANGED,
@@ -75,7 +75,7 @@ class ImitationConfig(AlgorithmConfig):
             hyperparameters: What differs from that method's defaults.
             demos: Demonstrations or a path to them; None for the task's bundled expert.
             num_demos: Train on the first so many episodes, and hold the rest out for diagnostics.
-            env_steps: The budget of each run. `train()` reports `done` on reaching it.
+            env_steps: The budget of each run; by default 50,000, or 1,000 for each environment if that is more.
             eval_every: Environment steps between evaluations; by default a tenth of the budget.
             runs: A stack to train as one model, in place of `method`, `hyperparameters` and the seed.
             stop: `{"success_rate": x}` or `{"score": x}`: a run ends once fresh episodes confirm that it is that good.

@@ -141,6 +141,8 @@ class _Episodes:
         """Of each slot's episode so far, in pieces."""
         self.surplus: Rows | None = None
         """Rows that a vector environment took beyond what was asked for. They open the next round."""
+        self.until_cut = np.inf
+        """The steps until all slots are reset together, in a vector environment that cannot reset them singly."""
         self.owed = np.zeros(len(streams), np.int64)
         self.failures: dict[int, Failure] = {}
         simulator.on_error = self._fail
@@ -224,7 +226,9 @@ class _Episodes:
             idle = 0 if short()[step.slots].any() else idle + 1
             taken += np.bincount(self.runs[step.slots], minlength=len(taken))
             self._start_next(step)
-            if idle > simulator.env.limit:  # a run's slots all wait for episodes that the simulator never ends
+            self.until_cut -= 1
+            # Idle runs have all their slots waiting for episodes that the simulator never ends.
+            if self.until_cut <= 0 or idle > simulator.env.limit:
                 self._start({slot: number + 1 for slot, number in enumerate(self.numbers)})
         cursors = {stream.key: Cursor(number) for stream, number in zip(self.streams, self.numbers, strict=True)}
         if not (parts := [part for part in (self.surplus, self._rows(steps)) if part is not None]):
@@ -267,6 +271,8 @@ class _Episodes:
                 cut = 1 + int(rng.integers(cut))  # or all environments would be at the same stage of their episodes
             if simulator.resets_singly:
                 simulator.cuts[slot] = cut
+            elif slot == 0 and len(numbers) == simulator.size:
+                self.until_cut = cut if cut < limit else np.inf
 
     def _rows(self, steps: list[Transitions]) -> Rows | None:
         """A time limit or a cut ends the episode but is no termination."""

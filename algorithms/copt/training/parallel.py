@@ -7,9 +7,6 @@ from typing import Any
 from copt.core.method import Method
 from copt.methods import build_method
 
-FEWEST_UPDATES = 0.25
-"""Of a method's own updates per step."""
-
 
 def build_for_envs(name: str, overrides: Mapping[str, Any] | None = None, *, device: str = "cpu", envs: int) -> Method:
     """`build_method` for a run that steps `envs` environments. Whatever `overrides` sets stays as it is.
@@ -22,9 +19,9 @@ def build_for_envs(name: str, overrides: Mapping[str, Any] | None = None, *, dev
         return method
     defaults: dict[str, Any] = {"round_steps": min(ceil(method.round_steps / envs) * envs, 1 << 16)}
     if not name.endswith("-paper"):
-        share = max(FEWEST_UPDATES, sqrt(2 / envs))
-        defaults["updates_per_step"] = round(method.updates_per_step * share, 4)
+        share = sqrt(2 / envs)
+        defaults["updates_per_step"] = max(round(method.updates_per_step * share, 4), 1e-4)
         # A larger batch is nearly free on a GPU. On a CPU it may use up only a part of what was saved.
-        growth = 1 / share if device == "cuda" else max(1, 0.5 / share)
+        growth = min(1 / share, 8) if device == "cuda" else min(max(1, 0.5 / share), 2)
         defaults["batch_size"] = round(method.batch_size * growth / 8) * 8 or method.batch_size
     return build_method(name, defaults | dict(overrides or {}), device=device)

@@ -25,6 +25,7 @@ from copt.methods.learned_reward import LearnedReward
 from copt.rollout.evaluation import Reference
 from copt.rollout.sampler import ExpertStarts, RolloutSetup, TaskSignal
 from copt.spaces import Spaces
+from copt.training.budget import default_env_steps
 from copt.training.stopping import StopCondition
 
 __all__ = ["Plan", "Run"]
@@ -76,7 +77,7 @@ class Plan:
         spec: EnvSpec,
         demos: DemoSource,
         *,
-        env_steps: int,
+        env_steps: int | None = None,
         num_demos: int | None = None,
         eval_every: int | None = None,
         eval_episodes: int = 10,
@@ -92,7 +93,7 @@ class Plan:
             runs: Methods and seeds that can be trained as one model.
             spec: The environment.
             demos: Demonstrations, one path or several, or None for the bundled expert. They are checked first.
-            env_steps: The budget of each run.
+            env_steps: The budget of each run; by default 50,000, or 1,000 for each environment if that is more.
             num_demos: Train on the first so many episodes, and hold the rest out for diagnostics.
             eval_every: Steps between evaluations; by default a tenth of the budget, and at least 1,000.
             eval_episodes: Episodes in each evaluation.
@@ -105,6 +106,7 @@ class Plan:
         method = runs[0].method
         if len({run.method.stack_key() for run in runs}) > 1:
             raise InputError("The runs of one stack may differ only in seed and in scalar hyperparameters.")
+        env_steps = default_env_steps(envs_per_run) if env_steps is None else env_steps
         if env_steps < 0 or min(eval_episodes, envs_per_run) < 1 or (eval_every is not None and eval_every < 1):
             raise InputError(
                 "env_steps cannot be negative, and eval_every, eval_episodes and envs_per_run must be at least 1."
