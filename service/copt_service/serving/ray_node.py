@@ -24,7 +24,6 @@ _LEAST_OBJECT_STORE_BYTES = 2**29
 _PATIENCE = {  # Ray's own limits are too short for a busy machine
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "240",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
-    "RAY_raylet_start_wait_time_s": "240",
 }
 
 
