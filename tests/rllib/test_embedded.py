@@ -55,8 +55,8 @@ def test_a_private_ray_runs_under_a_long_tmpdir_and_leaves_nothing_after_ctrl_c(
 def test_rays_folder_is_private_and_goes_where_the_user_asked(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     with ray_folder() as folder:
-        assert folder.resolve().parent == tmp_path.resolve()
-        assert folder.stat().st_mode & 0o777 == 0o700
+        assert folder.resolve().parents[1] == tmp_path.resolve()
+        assert folder.resolve().parent.stat().st_mode & 0o777 == 0o700  # Ray opens the folder itself to everyone
         assert len(f"{folder}/session_2026-01-01_00-00-00_000000_4194304/sockets/plasma_store") <= 103
     assert list(tmp_path.iterdir()) == []
 

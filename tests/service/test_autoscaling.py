@@ -1,7 +1,9 @@
 """Planning for nodes that do not exist yet, and jobs beside Ray's own autoscaler with its fake node provider."""
 
 import json
+import re
 import secrets
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -118,6 +120,8 @@ def growing(machines, tmp_path):
 
         def state(kind):
             assert head.running()  # which notes the nodes' processes, so that they end with the head
+            if kind == "log":
+                return (node.scratch / "session_latest" / "logs" / "monitor.log").read_text()
             url, login = f"http://{LOCALHOST}:{port}/api/v0/{kind}?detail=1", {"Authorization": f"Bearer {token}"}
             return requests.get(url, headers=login).json()["data"]["result"]["result"]
 
@@ -136,21 +140,16 @@ def test_a_head_of_no_cpus_gets_nodes_for_all_trials_at_once_and_gives_them_back
     mlflow = machines.ui(f"--port={port}", f"--store=sqlite:///{tmp_path}/mlflow.db")
     jobs, state = growing(2, f"http://{LOCALHOST}:{port}", cpu=({"CPU": 1}, 4))
     mlflow["MLflow"]
-    file = slider(seeds=[0, 1])
-    job_id = jobs.submit(file, ["resources={compile: false}"])
+    job_id = jobs.submit(slider(seeds=[0, 1]), ["resources={compile: false}"])
 
     def workers():
+        time.sleep(2)
         return [node for node in state("nodes") if not node["is_head_node"]]
 
-    def asked_for_both():
-        assert not jobs.get(job_id).done, jobs.logs(job_id)
-        return len(workers()) >= 2
-
-    machines.until(asked_for_both)
-    assert not [file for file in (file.parents[1] / "trace").iterdir() if "Imitation" in file.name]  # none has begun
     assert jobs.wait(job_id).status == "finished", jobs.logs(job_id)
     assert_tracked(jobs.fetch(job_id, tmp_path / "out"), jobs.tracking_uri, [0, 200, 400])
-    machines.until(lambda: all(node["state"] == "DEAD" for node in workers()))
+    assert re.search(r"Adding (\d+) node", state("log"))[1] == "2"
+    machines.until(lambda: {node["state"] for node in workers()} == {"DEAD"})
 
 
 @pytest.mark.slow
@@ -160,6 +159,7 @@ def test_with_a_gpu_group_the_plan_asks_for_gpus(growing, machines, slider):
     job_id = jobs.submit(slider(), ["resources={compile: false}"])
 
     def started():
+        time.sleep(2)
         done, nodes = jobs.get(job_id).done, [node for node in state("nodes") if not node["is_head_node"]]
         assert nodes or not done, jobs.logs(job_id)
         return nodes

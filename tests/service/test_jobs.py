@@ -145,7 +145,8 @@ def test_another_account_can_neither_read_nor_change_anything(machines, service,
     assert requests.get(f"{address}/api/jobs/").status_code == 401
     assert requests.get(f"{mlflow}/api/2.0/mlflow/experiments/get?experiment_id=0").status_code == 401
     assert requests.put(f"{mlflow}/api/2.0/mlflow-artifacts/artifacts/1/slider.py", b"").status_code == 401
-    private = [service.token_file, service.password_file, Path(service.head["Logs"]), machines.folder / "head-0"]
+    above_logs = Path(service.head["Logs"]).resolve().parent
+    private = [service.token_file, service.password_file, above_logs, machines.folder / "head-0"]
     assert [stat.S_IMODE(path.stat().st_mode) for path in private] == [0o600, 0o600, 0o700, 0o700]
     with pytest.raises(InputError, match="refused the token"):
         Jobs(address, token="wrong").submit("quickstart")

@@ -39,8 +39,8 @@ _LEAN = {
 }
 _ATTEMPTS = 3
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
-# A socket's path may have 103 bytes on macOS and 107 on Linux. Ray takes up to 64 of them, and our folder's name 14.
-_LONGEST_TMPDIR = 25
+# A socket's path may have 103 bytes on macOS and 107 on Linux. Ray takes up to 64 of them, and our folders' names 16.
+_LONGEST_TMPDIR = 23
 
 
 @contextmanager
@@ -78,8 +78,8 @@ def ray_folder() -> Iterator[Path]:
             made = tempfile.TemporaryDirectory(prefix="copt-", dir=parent, ignore_cleanup_errors=True)
             return Path(stack.enter_context(made)).absolute()
 
-        folder = within(base)
-        if len(os.fsencode(folder.parent)) > _LONGEST_TMPDIR:  # the files still go where the user asked
+        (folder := within(base) / "r").mkdir()  # Ray opens its own folder to everyone, so the one above keeps them out
+        if len(os.fsencode(folder.parents[1])) > _LONGEST_TMPDIR:  # the files still go where the user asked
             (link := within("/tmp") / "ray").symlink_to(folder)
             folder = link
         yield folder
