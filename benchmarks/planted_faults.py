@@ -17,18 +17,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import gymnasium
 import numpy as np
 
 from copt.demos import check
 from copt.demos.conversions import Conversion
-from copt.demos.dataset import Demos, Episode
+from copt.demos.dataset import Demos
+from copt.demos.experts.scripted import scripted_demos
 from copt.demos.options import ReadOptions, parse_order
 from copt.demos.probing import probe
 from copt.demos.readers import read_demos
 from copt.envs import EnvSpec, make_env
 from copt.errors import InputError
-from copt.rollout.play import play
 from copt.spaces import Spaces
 
 CONTROL = ("cartpole-swingup", "finger-spin", "hopper-stand", "hopper-hop")
@@ -113,31 +112,13 @@ def grade(planted: Planted, report: check.Report, spaces: Spaces) -> tuple[bool,
     return right, right
 
 
-def metaworld(task: str) -> gymnasium.Env:
-    """A Meta-World task that shows its goal, and draws a new one at each reset."""
-    from metaworld.env_dict import ALL_V3_ENVIRONMENTS
-
-    env = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
-    env._partially_observable = env._freeze_rand_vec = False
-    env._set_task_called = env.seeded_rand_vec = True
-    del env.sawyer_observation_space
-    env.observation_space = env.sawyer_observation_space
-    return gymnasium.wrappers.TimeLimit(env, 150)
-
-
 def load(task: str, data: Path, seed: int) -> tuple[Demos, EnvSpec]:
     """A task's sound demonstrations. Meta-World's are ten, each stopped five steps after its success."""
     if task in FILES:
         path, spec, *options = FILES[task]
         return read_demos(data / path, *options), spec
-    from metaworld.policies import ENV_POLICY_MAP
-
-    spec, expert = EnvSpec("benchmarks.planted_faults:metaworld", {"task": task}), ENV_POLICY_MAP[f"{task}-v3"]()
-    episodes = []
-    for each in play(lambda obs: expert.get_action(obs.copy()).clip(-1, 1), spec, 10, seed, raw=True):
-        end = next((step + 6 for step, info in enumerate(each.info) if info["success"]), 150)
-        episodes.append(Episode(each.obs[: end + 1], each.action[:end], each.reward[:end]))
-    return Demos(episodes), spec
+    spec = EnvSpec(f"metaworld/{task}")
+    return Demos(scripted_demos(spec, 10, seed).episodes), spec
 
 
 def try_task(task: str, demos: Demos, spec: EnvSpec, seed: int, faults: int) -> Counter[tuple[str, str]]:

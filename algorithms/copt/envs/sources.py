@@ -1,4 +1,4 @@
-"""From an id to the environment that it names: a dm_control task, a Gymnasium id or a user's factory."""
+"""From an id to the environment that it names: a dm_control or Meta-World task, a Gymnasium id or a user's factory."""
 
 import atexit
 import os
@@ -15,7 +15,8 @@ import gymnasium
 from gymnasium.wrappers import TimeLimit
 
 from copt.envs.failures import describe
-from copt.envs.spec import CONTROL_PREFIX, EnvSpec
+from copt.envs.metaworld import make_task
+from copt.envs.spec import CONTROL_PREFIX, METAWORLD_PREFIX, EnvSpec
 from copt.envs.vector import VectorAdapter, is_vector_env
 from copt.errors import InputError
 from copt.redaction import masked_paths
@@ -43,6 +44,9 @@ def build(spec: EnvSpec, *, rewards: bool, render: bool, size: int = 1, exact: b
         with warnings.catch_warnings():
             # Demonstrations belong to the version that recorded them, so advice to upgrade does not apply.
             warnings.filterwarnings("ignore", message=".*is out of date")
+            if spec.id.startswith(METAWORLD_PREFIX):
+                warnings.simplefilter("ignore")  # that its bounds lose precision
+                return make_task(spec.task, **kwargs)
             if spec.imports_code and (factory := _import_factory(spec.id)):
                 return _call_factory(spec.id, factory, kwargs, size, exact)
             return _make_registered(spec.id.rpartition(":")[2], kwargs)
@@ -104,8 +108,8 @@ def _make_registered(name: str, kwargs: dict[str, Any]) -> gymnasium.Env:
         fix = f"Did you mean {by_task[nearest[0]]!r}? " if nearest else ""
         raise InputError(
             f"Unknown environment {name!r}. {fix}If a package registers it, put that package's module in front, as in "
-            f"MODULE:{name} or gymnasium_robotics:FetchPickAndPlace-v4. The other forms are dm_control/DOMAIN-TASK "
-            "and package.module:factory."
+            f"MODULE:{name} or gymnasium_robotics:FetchPickAndPlace-v4. The other forms are dm_control/DOMAIN-TASK, "
+            "metaworld/TASK and package.module:factory."
         ) from None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from copt.errors import InputError
 from copt.redaction import masked, remember
 
-CONTROL_PREFIX = "dm_control/"
+CONTROL_PREFIX, METAWORLD_PREFIX = "dm_control/", "metaworld/"
 MAX_ACTION_REPEAT = 1000
 
 
@@ -16,7 +16,7 @@ class EnvSpec:
     """`EnvSpec(**asdict(spec))` survives a round trip through JSON."""
 
     id: str
-    """`dm_control/DOMAIN-TASK`, a Gymnasium id, or `package.module:factory`."""
+    """`dm_control/DOMAIN-TASK`, `metaworld/TASK`, a Gymnasium id, or `package.module:factory`."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     action_repeat: int = 1
     obs_keys: tuple[str, ...] | None = None

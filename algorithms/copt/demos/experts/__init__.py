@@ -11,11 +11,12 @@ import numpy as np
 
 from copt.cache import cache_dir
 from copt.demos.dataset import VERSION, Demos
+from copt.demos.experts.scripted import scripted_demos
 from copt.demos.marks import mark_checked
 from copt.demos.matching import match_parts, packed
 from copt.demos.record import record_demos
 from copt.envs import EnvSpec, make_env
-from copt.envs.spec import CONTROL_PREFIX
+from copt.envs.spec import CONTROL_PREFIX, METAWORLD_PREFIX
 from copt.errors import InputError
 from copt.rollout.play import Act
 
@@ -40,15 +41,18 @@ def load_expert(task: str) -> Act:
 
 def bundled_demos(spec: EnvSpec, count: int | None = None) -> Demos:
     """At least `count` episodes of the task's expert, recorded on first use and then read from the cache."""
-    if spec.id.removeprefix(CONTROL_PREFIX) not in TASKS or not spec.id.startswith(CONTROL_PREFIX):
+    scripted = spec.id.startswith(METAWORLD_PREFIX)
+    if not scripted and spec.id not in [CONTROL_PREFIX + task for task in TASKS]:
         make_env(spec).close()  # a misspelt id is the likelier mistake
         raise InputError(
             f"No expert is bundled for {spec.id}, so `demos` must name a file. "
-            f"Experts are bundled for: {', '.join(CONTROL_PREFIX + task for task in TASKS)}."
+            f"Experts are bundled for: {', '.join(CONTROL_PREFIX + task for task in TASKS)}, {METAWORLD_PREFIX}TASK."
         )
     count = max(count or 0, MIN_EPISODES)
     if count > MAX_EPISODES:
         raise InputError(f"A bundled expert records at most {MAX_EPISODES} episodes, not {count}. Lower num_demos.")
+    if scripted:  # recording takes under a second, so nothing is cached
+        return scripted_demos(spec, count, SEED)
     origin = [asdict(spec), count, SEED, VERSION, metadata.version("mujoco"), metadata.version("dm_control")]
     key = hashlib.sha256(json.dumps(origin, sort_keys=True).encode() + _weights(spec.task)).hexdigest()[:16]
     path = cache_dir("demos") / f"{spec.task}-{key}.npz"
