@@ -9,7 +9,25 @@ if TYPE_CHECKING:
     from copt.core.batch import Rows
     from copt.core.scaling import Scaling
 
-AS_BEFORE: dict[str, Any] = {"early_bias": 0.0, "history": 1, "chunk": 1, "relative_actions": False}
+AS_BEFORE: dict[str, Any] = {
+    "early_bias": 0.0,
+    "history": 1,
+    "chunk": 1,
+    "relative_actions": False,
+    "task": "gait",
+    "derived_inputs": False,
+    "action_noise": 1.0,
+    "policy_depth": 2,
+    "policy_modes": 1,
+    "pretrain_absolute": False,
+    "anchor_updates": 0.0,
+    "pretrain_weight_decay": 0.0,
+    "pretrain_decay": False,
+    "pretrain_noise": 0.0,
+    "hold_ends": False,
+    "task_weight": 0.0,
+    "anchor_weight": 0.0,
+}
 """For each hyperparameter that some stored runs lack, the value at which training goes on as it did without it."""
 
 

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor, nn
 
 from copt.core.architecture import Architecture
-from copt.errors import InputError
 
 TRACKING_ERROR = 0.5
 """An action tracks a column if its root mean square distance from it is under this share of its own deviation."""
@@ -15,11 +14,6 @@ def tracked_columns(obs: np.ndarray, action: np.ndarray) -> tuple[int, ...]:
     """For each action column, the observation column that it stays nearest to, or -1 if it tracks none."""
     errors = np.array([np.sqrt(np.square(obs - column[:, None]).mean(0, np.float64)) for column in action.T])
     tracks = errors.min(1) < TRACKING_ERROR * action.std(0, np.float64)
-    if not tracks.any():
-        raise InputError(
-            "relative_actions is for actions that are target positions, but no action in the demonstrations stays near "
-            "any column of the observation in the same units. Switch it off, or add the position to the observation."
-        )
     return tuple(np.where(tracks, errors.argmin(1), -1).tolist())
 
 

@@ -15,6 +15,7 @@ from copt import migrations
 from copt.core.architecture import Architecture
 from copt.core.batch import Batch, Rows
 from copt.core.draws import Draws
+from copt.core.features import meeting_offsets
 from copt.core.kernels import Kernel, failure_cause
 from copt.core.method import Method
 from copt.core.optimisers import Optimiser
@@ -122,7 +123,7 @@ class Agent:
             device=self.device,
         )
         if demos is not None:
-            self._fit_scaling(first)
+            self._fit_scaling(first, demos)
 
         self.phases, self.steps, self.cycle_steps = method.pretraining(), method.steps(), method.cycle_steps()
         self.period = period_of(self.steps)
@@ -140,11 +141,12 @@ class Agent:
         self.counts = dict.fromkeys(("pretrain_updates", "pretrain_skipped", "updates", "cycles", "env_steps"), 0)
         self._phase_loops: dict[int, Loop] = {}
 
-    def _fit_scaling(self, method: Method) -> None:
+    def _fit_scaling(self, method: Method, demos: Rows) -> None:
         replay, index = self.replay, self.replay.demo_index()[0]
         obs = replay.stored(replay.before(index)).obs
         if method.scale_inputs:
-            self.scaling.encoder.fit(obs.contiguous(), method.scale_floor)
+            offsets = meeting_offsets(demos, self.nets.architecture.differences)
+            self.scaling.encoder.fit(obs.contiguous(), method.scale_floor, offsets)
         if self.scaling.actions.relative:
             self.scaling.actions.fit(replay.stored(replay.onward(index, method.chunk)).action, obs)
 

@@ -26,6 +26,8 @@ class Architecture:
     layer_norm: bool
     compress: bool
     absorbing: bool
+    depth: int = 2
+    modes: int = 1
     history: int = 1
     chunk: int = 1
     anchors: tuple[int, ...] = ()

@@ -1,5 +1,6 @@
 """From raw observations to the features that every network reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,6 +13,9 @@ from copt.core.settings import Period, Range, Settings
 
 ABSORBED = 10.0
 """The absorbing state's flag. It lies far from every real state, so that no gradient penalty blurs the two."""
+MAGNIFICATION = 5.0
+HIDDEN = 1e9
+"""The spread that scales a column to nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,9 @@ class EncoderSettings(Settings):
     """Standardise observations by the demonstrations, and then take sign(z)·log(1 + |z|)."""
     scale_floor: Annotated[float, Range(1e-9, 1e9)] = 0.05
     """Added to each column's standard deviation, so that constant columns stay finite."""
+    derived_inputs: bool = False
+    """Add columns that are chosen from the demonstrations: the differences between coordinates that the expert brings
+    together, and the sine and cosine of angles that wrap round."""
     absorbing: bool = True
     """A termination leads to an absorbing state, whose reward is learned and paid for ever."""
 
@@ -65,11 +72,18 @@ class Encoder(nn.Module):
             derived += [angles.sin(), angles.cos()]
         return torch.cat((obs, *derived), -1) if derived else obs
 
-    def fit(self, obs: Tensor, floor: float) -> None:
-        """Standardise by the demonstrations' observations [N, obs_dim]; `floor` keeps constant columns finite."""
+    def fit(self, obs: Tensor, floor: float, offsets: Sequence[float] = ()) -> None:
+        """Standardise by the demonstrations' observations [N, obs_dim]; `floor` keeps constant columns finite.
+
+        Millimetres matter where two things meet, so each difference is centred on its offset there, and magnified.
+        """
         std, mean = torch.std_mean(self.frame(obs), 0, correction=0)
         self.mean.copy_(mean)
         self.spread.copy_(std + floor)
+        self.spread[self.angles] = HIDDEN  # its jump would mislead, and its sine and cosine say all
+        for column, (pair, offset) in enumerate(zip(self.differences, offsets, strict=False), obs.shape[-1]):
+            self.mean[column] = offset
+            self.spread[column] = self.spread[pair].mean() / MAGNIFICATION
 
     def forward(self, history: Tensor, terminated: Tensor | None = None) -> Tensor:
         """[..., history, obs_dim] -> [..., features], or the absorbing state where `terminated` [...] is true."""

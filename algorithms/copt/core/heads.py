@@ -24,9 +24,16 @@ class HeadSettings(Settings):
     """The distribution of continuous actions: a normal `truncated` to the bounds, `squashed` by tanh, `noisy` as in
     DrQ-v2, or `stationary` as in CSIL. Discrete actions are always categorical."""
     policy_width: Annotated[int, Range(0, 1 << 16)] = 0
-    """The width of the policy's two hidden layers; 0 means `width`."""
+    """The width of the policy's hidden layers; 0 means `width`."""
+    policy_depth: Annotated[int, Range(1, 8)] = 2
+    """How many hidden layers the policy has."""
     policy_trunk: Annotated[int, Range(0, 1 << 16)] = 0
     """The width of a normalised tanh bottleneck before the policy; 0 means none."""
+    action_noise: Annotated[float, Range(1e-6, 10)] = 1.0
+    """The standard deviation of the `noisy` head, on actions scaled to [-1, 1]."""
+    policy_modes: Annotated[int, Range(1, 16)] = 1
+    """With the `noisy` head, how many alternative actions the policy proposes. It takes the one that it finds most
+    likely, and so need not average recordings that go different ways."""
     chunk: Period = 1
     """How many actions the policy predicts at once. All are played before it predicts again."""
     relative_actions: bool = False
@@ -42,17 +49,24 @@ class Head(nn.Module):
 
 
 class MlpHead(Head):
-    """Two hidden layers, and then `outputs` numbers for each action column, of which the first are the logits."""
+    """Hidden layers, and then `outputs` numbers for each action column, of which the first are the logits."""
 
     outputs = 1
 
-    def __init__(self, runs: int, architecture: "Architecture") -> None:
+    def __init__(self, runs: int, architecture: "Architecture", outputs: int = 0) -> None:
         super().__init__()
         self.actions, inputs, bottleneck = architecture.actions, architecture.features, architecture.trunk
-        outputs = self.outputs * self.actions
+        outputs = outputs or self.outputs * self.actions
         self.layers = nn.Sequential(
             *(trunk(runs, inputs, bottleneck) if bottleneck else []),
-            *mlp(runs, bottleneck or inputs, architecture.width, outputs, normed=architecture.layer_norm),
+            *mlp(
+                runs,
+                bottleneck or inputs,
+                architecture.width,
+                outputs,
+                normed=architecture.layer_norm,
+                depth=architecture.depth,
+            ),
         )
 
     def logits(self, obs: Tensor) -> Tensor:
@@ -81,12 +95,30 @@ class NoisyHead(MlpHead):
 
     std: Tensor
 
-    def __init__(self, runs: int, architecture: "Architecture") -> None:
-        super().__init__(runs, architecture)
+    def __init__(self, runs: int, architecture: "Architecture", outputs: int = 0) -> None:
+        super().__init__(runs, architecture, outputs)
         self.register_buffer("std", torch.ones(runs, 1, 1))
 
     def forward(self, obs: Tensor) -> Distribution:
-        return NoisyMode(self.layers(obs), self.std)
+        return NoisyMode(self.logits(obs), self.std)
+
+
+class MixtureHead(NoisyHead):
+    """A `NoisyHead` that proposes several actions with a score for each, and takes the one that scores highest."""
+
+    def __init__(self, runs: int, architecture: "Architecture") -> None:
+        super().__init__(runs, architecture, architecture.modes * (1 + architecture.actions))
+        self.modes = architecture.modes
+
+    def proposals(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores [runs, B, modes], and the logits [runs, B, modes, actions]."""
+        out = self.layers(obs).unflatten(-1, (self.modes, 1 + self.actions))
+        return out[..., 0], out[..., 1:]
+
+    def logits(self, obs: Tensor) -> Tensor:
+        scores, logits = self.proposals(obs)
+        best = scores.argmax(-1, keepdim=True) == torch.arange(self.modes, device=obs.device)
+        return (logits * best[..., None]).sum(-2)
 
 
 class CategoricalHead(MlpHead):
@@ -108,7 +140,7 @@ class StationaryHead(Head):
     def __init__(self, runs: int, architecture: "Architecture") -> None:
         super().__init__()
         width, actions = architecture.width, architecture.actions
-        body = mlp(runs, architecture.features, width, self.BOTTLENECK, activation=nn.ELU)
+        body = mlp(runs, architecture.features, width, self.BOTTLENECK, depth=architecture.depth, activation=nn.ELU)
         self.phase = nn.Sequential(*body, nn.ELU(), Dense(runs, self.BOTTLENECK, width))
         self.mean = Dense(runs, width, actions, last=True)
         self.factor = nn.Parameter(torch.eye(width).repeat(runs, actions, 1, 1))
@@ -146,4 +178,6 @@ HEADS: dict[HeadName, type[Head]] = {
 
 def head_for(architecture: "Architecture") -> type[Head]:
     """The class of the architecture's policy network."""
-    return CategoricalHead if architecture.spaces.discrete else HEADS[architecture.head]
+    if architecture.spaces.discrete:
+        return CategoricalHead
+    return MixtureHead if architecture.modes > 1 else HEADS[architecture.head]

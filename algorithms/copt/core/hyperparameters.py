@@ -30,6 +30,14 @@ class CloningSettings(Settings):
     """Adam's rate in cloning."""
     pretrain_batch: Size = 256
     """Rows in each step of cloning."""
+    pretrain_decay: bool = False
+    """Lower the rate of cloning to 0 along a cosine."""
+    pretrain_weight_decay: Weight = 0.0
+    """Weight decay in cloning, as in AdamW."""
+    pretrain_absolute: bool = False
+    """Clone by absolute, not squared, error. Where recordings differ, it follows most of them instead of their mean."""
+    pretrain_noise: Weight = 0.0
+    """The standard deviation of noise added to the scaled observations in cloning, which helps with few episodes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,10 @@ class CriticSettings(Settings):
     """Updates between two moves of the target critic and the averaged policy."""
     target_clip: Weight = 0.0
     """A limit on the size of the critic's targets; 0 means none."""
+    hold_ends: bool = False
+    """The step at which a demonstration stops, or an episode terminates, pays its reward for ever."""
+    task_weight: Weight = 0.0
+    """The weight of the environment's own signal beside the learned reward: its success, or else its reward."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +90,11 @@ class ActorSettings(Settings):
     """Learn the temperature, towards a fixed entropy."""
     bc_weight: Weight = 0.0
     """The weight in the policy's loss of its squared error on expert rows."""
+    anchor_weight: Weight = 0.0
+    """The weight in the policy's loss of its squared distance from the clone, on every row. With it, values are
+    divided by their spread in the batch, so that the weights mean the same under any reward."""
+    anchor_updates: Scalar = 0.0
+    """Under that anchor, the weight of the values rises from 0 over so many updates, while the critic is untrained."""
     saturation_weight: Weight = 0.001
     """The weight in the policy's loss of its squared outputs before tanh or softmax."""
     average_rate: Annotated[float, Range(0, 1, stacks=True, gates=True)] = 0.002

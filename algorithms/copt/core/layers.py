@@ -56,12 +56,19 @@ def relu() -> nn.Module:
 
 
 def mlp(
-    copies: int, inputs: int, width: int, outputs: int, *, normed: int = 0, activation: Callable[[], nn.Module] = relu
+    copies: int,
+    inputs: int,
+    width: int,
+    outputs: int,
+    *,
+    normed: int = 0,
+    depth: int = 2,
+    activation: Callable[[], nn.Module] = relu,
 ) -> list[nn.Module]:
-    """Two hidden layers, of which the first `normed` are normalised."""
+    """`depth` hidden layers, of which the first `normed` are normalised."""
     layers: list[nn.Module] = []
-    for depth, size in enumerate((inputs, width)):
-        layers += [Dense(copies, size, width), *([Norm(width)] if depth < normed else []), activation()]
+    for level, size in enumerate([inputs] + [width] * (depth - 1)):
+        layers += [Dense(copies, size, width), *([Norm(width)] if level < normed else []), activation()]
     return [*layers, Dense(copies, width, outputs, last=True)]
 
 

@@ -20,6 +20,15 @@ def squared_error(predicted: Tensor, action: Tensor) -> Tensor:
     return (predicted - action).square().sum(-1)
 
 
+def mixture_loss(scores: Tensor, proposals: Tensor, action: Tensor, scale: PerRun) -> Tensor:
+    """E[-scale·log Σ_k softmax(scores)_k·exp(-e_k / scale)], where e_k is proposal k's mean absolute error.
+
+    Shapes: scores [..., B, modes], proposals [..., B, modes, m], action [..., B, m] -> [...].
+    """
+    error = (proposals - action[..., None, :]).abs().mean(-1)
+    return -scale * (scores.log_softmax(-1) - error / per_row(per_row(scale))).logsumexp(-1).mean(-1)
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean over rows where `mask` is 1, and 0 if there are none."""
     return (values * mask).sum(-1) / mask.sum(-1).clamp(min=1)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import log
-from typing import ClassVar
+from math import log, pi
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from copt.core.actions import tracked_columns
 from copt.core.batch import Batch, Rows
 from copt.core.distributions import Distribution
 from copt.core.encoder import EncoderSettings
-from copt.core.heads import HeadSettings
+from copt.core.features import meeting_columns, wrapping_columns
+from copt.core.heads import HeadSettings, MixtureHead, NoisyHead
 from copt.core.hyperparameters import (
     ActorSettings,
     CloningSettings,
@@ -21,7 +22,17 @@ from copt.core.hyperparameters import (
     NetworkSettings,
 )
 from copt.core.layers import initialise
-from copt.core.losses import PerRun, discounted_steps, masked_mean, per_row, sample_delay, squared_error, td_loss
+from copt.core.losses import (
+    PerRun,
+    discounted_steps,
+    masked_mean,
+    mixture_loss,
+    n_step_return,
+    per_row,
+    sample_delay,
+    squared_error,
+    td_loss,
+)
 from copt.core.networks import Architecture, Constant, Critic
 from copt.core.optimisers import Rule, track
 from copt.core.settings import used
@@ -31,6 +42,8 @@ from copt.spaces import Spaces
 
 _SET_BY = {
     "width": "policy_width",
+    "depth": "policy_depth",
+    "modes": "policy_modes",
     "head": "policy_head",
     "trunk": "policy_trunk",
     "layer_norm": "layer_norm",
@@ -40,6 +53,16 @@ _SET_BY = {
     "chunk": "chunk",
 }
 """The hyperparameter behind each field of an `Architecture`."""
+MIXTURE_SCALE = 0.1
+"""Proposals within about this share of the actions' spread share the credit for an action."""
+FOR_EVER = 1e7
+"""Steps after which nothing is left under any allowed discount."""
+
+
+def hyperparameters_of(architecture: Architecture) -> dict[str, Any]:
+    """The hyperparameters that give a policy this network."""
+    fields = {key: getattr(architecture, field) for field, key in _SET_BY.items()}
+    return fields | {"relative_actions": bool(architecture.anchors)}
 
 
 def _layout(spaces: Spaces) -> str:
@@ -67,6 +90,11 @@ class Method(
         return True
 
     @property
+    def labels_rewards(self) -> bool:
+        """Whether drawn rows are labelled with a reward, to which the critic's target adds the next value."""
+        return self.interacts and type(self).reward is not Method.reward
+
+    @property
     def reward_cycle(self) -> tuple[int, int, int]:
         """(steps for the critic, then steps rolled out for the reward alone, how many of those are kept)."""
         return 1, 0, 0
@@ -80,6 +108,10 @@ class Method(
             )
         if self.relative_actions and (spaces.discrete or not self.needs_demos):
             raise InputError("relative_actions needs continuous actions and demonstrations of them. Switch it off.")
+        if (self.task_weight or self.hold_ends) and not self.labels_rewards:
+            raise InputError(f"{self.name} labels no rows with a learned reward: leave task_weight and hold_ends at 0.")
+        if self.policy_modes > 1 and self.policy_head != "noisy":
+            raise InputError("policy_modes needs continuous actions and policy_head=noisy. Set that, or leave it at 1.")
         if spaces.discrete and self.policy_head == "noisy":
             raise InputError(f"{self.name} adds noise to continuous actions, but these are discrete. Use `expert`.")
 
@@ -99,10 +131,17 @@ class Method(
 
     def architecture(self, spaces: Spaces, demos: Rows | None = None) -> Architecture:
         """The networks' shapes. What is chosen from the demonstrations is left out if there are none."""
-        relative = self.relative_actions and demos is not None
+        anchors = tracked_columns(demos.obs, demos.action) if self.relative_actions and demos else ()
+        if anchors and max(anchors) < 0:
+            raise InputError(
+                "relative_actions is for actions that are target positions, but no action in the demonstrations stays "
+                "near any column of the observation in the same units. Switch it off, or observe the position too."
+            )
         return Architecture(
             spaces=spaces,
             width=self.policy_width or self.width,
+            depth=self.policy_depth,
+            modes=self.policy_modes,
             head=self.policy_head,
             trunk=self.policy_trunk,
             layer_norm=self.layer_norm,
@@ -110,7 +149,9 @@ class Method(
             absorbing=self.absorbing and spaces.terminates,
             history=self.history,
             chunk=self.chunk,
-            anchors=tracked_columns(demos.obs, demos.action) if relative and demos else (),
+            anchors=anchors,
+            differences=meeting_columns(demos) if self.derived_inputs and demos else (),
+            angles=wrapping_columns(demos) if self.derived_inputs and demos else (),
         )
 
     def architecture_from(self, saved: Architecture, spaces: Spaces) -> Architecture:
@@ -121,11 +162,8 @@ class Method(
                 f"The policy to start from was made for {_layout(theirs)}, but the environment has {_layout(spaces)}."
             )
         own = self.architecture(spaces)
-        needed = {
-            key: getattr(saved, field) for field, key in _SET_BY.items() if vars(saved)[field] != vars(own)[field]
-        }
-        if self.relative_actions != bool(saved.anchors):
-            needed["relative_actions"] = bool(saved.anchors)
+        ours = hyperparameters_of(own) | {"relative_actions": self.relative_actions}
+        needed = {key: value for key, value in hyperparameters_of(saved).items() if value != ours[key]}
         if not spaces.terminates:  # the flag is an input that stays 0
             needed.pop("absorbing", None)
         if needed:
@@ -144,6 +182,8 @@ class Method(
             nets["target"] = self.critic(runs, architecture)
         if used(self.average_rate):
             nets["average"] = architecture.actor(runs)
+        if used(self.anchor_weight):
+            nets["clone"] = architecture.actor(runs)
         if self.learn_alpha:
             nets["log_alpha"] = Constant(runs)
         return nets
@@ -154,19 +194,30 @@ class Method(
         for name, network in networks.items():
             copy_of = {"target": "critic", "average": "policy"}
             initialise(network, copy_of.get(name, name), seeds, orthogonal=self.orthogonal)
+            if isinstance(network, NoisyHead):
+                network.std.fill_(self.action_noise)
         return Networks(architecture, networks)
 
     # Pretraining
 
     def cloning_loss(self, ctx: Context, batch: Batch) -> Tensor:
         """E[-log π(a|s) + ‖μ - a‖²]. The squared error keeps the mean honest where σ has grown to excuse it."""
+        if isinstance(ctx.nets.policy, MixtureHead):
+            scores, logits = ctx.nets.policy.proposals(batch.obs)
+            scale = MIXTURE_SCALE * batch.action.std((1, 2), correction=0) + 1e-6
+            return mixture_loss(scores, logits.tanh(), batch.action, scale)
         policy = ctx.nets.policy(batch.obs)
-        return (squared_error(policy.soft_mode, batch.action) - policy.log_prob(batch.action)).mean(-1)
+        if not self.pretrain_absolute:
+            return (squared_error(policy.soft_mode, batch.action) - policy.log_prob(batch.action)).mean(-1)
+        error = (policy.soft_mode - batch.action).abs().sum(-1)
+        has_spread_to_fit = not isinstance(ctx.nets.policy, NoisyHead)
+        return (error - policy.log_prob(batch.action) if has_spread_to_fit else error).mean(-1)
 
     def after_cloning(self, nets: Networks) -> None:
         """Start the other networks from the cloned policy."""
-        if hasattr(nets, "average"):
-            track(nets.average, nets.policy, 1.0)
+        for name in ("average", "clone"):
+            if hasattr(nets, name):
+                track(getattr(nets, name), nets.policy, 1.0)
 
     def after_adopting(self, nets: Networks) -> None:
         """Start the other networks from a saved policy, which has just been copied to `nets.policy`."""
@@ -177,11 +228,19 @@ class Method(
 
         def loss(ctx: Context) -> Tensor:
             index = ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)
-            return self.cloning_loss(ctx, ctx.replay[index])
+            batch = ctx.replay[index]
+            return self.cloning_loss(ctx, batch._replace(obs=ctx.blurred(batch.obs, self.pretrain_noise)))
+
+        def cosine(count: Tensor) -> Tensor:
+            return (1 + (pi * (count - 1) / self.pretrain_steps).cos()) / 2
 
         if not (used(self.pretrain_policy) and self.pretrain_steps):
             return []
-        rule = Rule(self.pretrain_rate * self.pretrain_policy)
+        rule = Rule(
+            self.pretrain_rate * self.pretrain_policy,
+            weight_decay=self.pretrain_weight_decay,
+            schedule=cosine if self.pretrain_decay else None,
+        )
         return [
             Phase([Step("cloning", loss, {"policy": rule}, on_batch=False)], self.pretrain_steps, self.after_cloning)
         ]
@@ -219,8 +278,13 @@ class Method(
     def label(self, ctx: Context, index: Tensor) -> Batch:
         """The windows of `span` steps that start at `index`, under the current reward."""
         batch, gamma = ctx.replay.read(index, self.span), per_row(self.gamma)
-        reward = self.window_reward(ctx, index, batch.steps)
-        discount = batch.discount * gamma**batch.steps
+        length = batch.steps
+        if self.hold_ends:
+            length = torch.where(ctx.replay.reaches_end(index, self.span), FOR_EVER, length)
+        reward = self.window_reward(ctx, index, length)
+        discount = batch.discount * gamma**length
+        if reward is not None and used(self.task_weight):
+            reward = reward + per_row(self.task_weight) * self.stored_reward(ctx, index, length)
         if reward is None:
             reward = torch.zeros_like(discount)
         else:  # the absorbing state pays for ever, which needs no bootstrapping
@@ -228,20 +292,29 @@ class Method(
             discount = ctx.nets.unless_absorbed(batch.obs, discount, 0.0)
         return batch._replace(reward=reward, discount=discount)
 
+    def stored_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor:
+        """The discounted sum of the environment's own signal over the `length` steps from `index` on."""
+        rewards = ctx.replay.stored(ctx.replay.onward(index, self.span)).reward
+        total = n_step_return(rewards, length, self.gamma)
+        if not self.hold_ends:
+            return total
+        beyond = discounted_steps(length, self.gamma) - discounted_steps(length.clamp(max=self.span), self.gamma)
+        return total + beyond * rewards[..., -1]
+
     def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor | None:
         """The discounted reward of the `length` steps from `index` on, estimated without bias from one of them.
 
         Labelling every step would cost n times as much, and neighbouring rewards are alike. A chunk's reward is paid
-        on each of its steps.
+        on each of its steps, and the window's last step stands for any beyond it.
         """
-        if self.span == 1:
+        if self.span == 1 and not self.hold_ends:
             return self.reward(ctx.nets, ctx.replay[index])
-        if self.span == self.chunk:
+        if self.span == self.chunk and not self.hold_ends:
             weight = discounted_steps(length, self.gamma)
         else:
             delay, weight = sample_delay(ctx.rng.uniform(index.shape[1]), length, self.gamma)
-            starts = ctx.replay.onward(index, self.span)[..., :: self.chunk]
-            index = starts.gather(-1, (delay // self.chunk)[..., None])[..., 0]
+            place = (delay // self.chunk * self.chunk).clamp(max=self.span - 1)
+            index = ctx.replay.onward(index, self.span).gather(-1, place[..., None])[..., 0]
         reward = self.reward(ctx.nets, ctx.replay[index])
         return None if reward is None else weight * reward
 
@@ -300,11 +373,18 @@ class Method(
         return td_loss(ctx.nets.critic(batch.obs, batch.action), self.td_target(ctx, batch))
 
     def actor_loss(self, ctx: Context, batch: Batch) -> Tensor:
-        """-E[V(s)], plus the cloning, saturation and temperature terms that are switched on."""
+        """-E[V(s)], plus the anchor, cloning, saturation and temperature terms that are switched on."""
         policy, action, log_prob = self.act(ctx, batch.obs)
-        loss = -self.soft_value(ctx, ctx.nets.critic, batch.obs, action, log_prob).mean(-1)
+        value = self.soft_value(ctx, ctx.nets.critic, batch.obs, action, log_prob)
+        loss = -value.mean(-1)
+        if used(self.anchor_weight):  # a run that does not clone has nothing to stay near
+            distance = squared_error(policy.soft_mode, ctx.nets.clone(batch.obs).soft_mode.detach()).mean(-1)
+            trust = ((ctx.updates + 1) / (self.anchor_updates + 1)).clamp(max=1)
+            loss = trust * loss / (value.detach().std(-1, correction=0) + 1e-6)
+            loss = loss + self.anchor_weight * self.pretrain_policy * distance / self.chunk
         if used(self.bc_weight):
-            loss = loss + self.bc_weight * masked_mean(squared_error(policy.soft_mode, batch.action), batch.expert)
+            error = masked_mean(squared_error(policy.soft_mode, batch.action), batch.expert)
+            loss = loss + self.bc_weight * error / self.chunk
         if used(self.saturation_weight):  # far out, tanh and softmax have no gradient to come back by
             loss = loss + self.saturation_weight * policy.logits.square().sum(-1).mean(-1)
         if self.learn_alpha:

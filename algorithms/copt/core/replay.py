@@ -122,6 +122,12 @@ class Replay:
         start, length = _take(self.episodes, index).long().unbind(-1)
         return start + torch.minimum((uniform ** (1 + per_row(bias)) * length).long(), length - 1)
 
+    def late_index(self, index: Tensor, uniform: Tensor, low: PerRun, high: PerRun) -> Tensor:
+        """A transition in the episode of each expert transition `index`, between these shares of it from its end."""
+        start, length = _take(self.episodes, index).long().unbind(-1)
+        back = (per_row(low) + uniform * per_row(high - low)) * length
+        return start + (length - 1 - back.long()).clamp(min=0)
+
     def policy_index(self, uniform: Tensor, ring: int = REPLAY, newest: int = 0) -> Tensor:
         """Transitions of each run's own ring: any of them, or one of its `newest`."""
         offset, capacity, first, length = self.bounds[:, ring].unbind()
@@ -156,6 +162,16 @@ class Replay:
     def before(self, index: Tensor) -> Tensor:
         """The slots of the observations at which the transitions `index` start."""
         return self._follow(index, BEFORE, 2)[1]
+
+    def arrival(self, index: Tensor) -> Tensor:
+        """The features of the observations at which the transitions `index` arrive."""
+        return self._observe(index)[0]
+
+    def reaches_end(self, index: Tensor, span: int) -> Tensor:
+        """Whether the window of `span` steps from `index` holds a termination or the last step of a demonstration."""
+        last, beyond = self._follow(index, AFTER, span + 1)[-2:]
+        step = self.stored(last)
+        return (step.terminated > 0) | ((step.expert > 0) & (last == beyond))
 
     def _observe(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The features of the history that ends at `index`, its raw observation, and whether that is terminal."""

@@ -3,7 +3,7 @@
 import ast
 import inspect
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from itertools import pairwise
 from textwrap import dedent
@@ -49,24 +49,34 @@ class Settings:
     name: str = ""
     size: Literal["full", "small"] = "full"
     """`small`, the default on a CPU, lowers `width`, `batch_size` and `updates_per_step` and lengthens rounds."""
+    task: Literal["auto", "gait", "goal"] = "auto"
+    """Which defaults to use: those for a motion that goes on (`gait`), or for reaching a `goal`. `auto` decides from
+    the demonstrations."""
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The hyperparameters that somebody chose, which a task's defaults leave alone. It is not one itself."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """The names of the hyperparameters."""
+        return [each.name for each in fields(cls) if each.name not in ("name", "given")]
 
     @classmethod
     def descriptions(cls) -> dict[str, str]:
         """What each hyperparameter means. A field that only changes a default keeps the description it inherits."""
         found = {name: text for base in reversed(cls.__mro__[:-1]) for name, text in _docstrings(base).items()}
-        return {field.name: found.get(field.name, "") for field in fields(cls) if field.name != "name"}
+        return {name: found.get(name, "") for name in cls.names()}
 
     @classmethod
     @cache
     def ranges(cls) -> dict[str, Range]:
         """The values that each numeric hyperparameter may take."""
         hints = get_type_hints(cls, include_extras=True)
-        notes = {field.name: getattr(hints[field.name], "__metadata__", ()) for field in fields(cls)}
+        notes = {name: getattr(hints[name], "__metadata__", ()) for name in cls.names()}
         return {name: note for name, found in notes.items() for note in found if isinstance(note, Range)}
 
     def settings(self) -> dict[str, Any]:
         """Every hyperparameter, as JSON values."""
-        return {key: value for key, value in asdict(self).items() if key != "name"}
+        return {name: getattr(self, name) for name in self.names()}
 
     def stack_key(self) -> tuple[Any, ...]:
         """Equal for methods that can be trained as one model."""

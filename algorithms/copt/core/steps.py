@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from copt.core.batch import Batch
 from copt.core.draws import Draws
+from copt.core.losses import PerRun, per_row
 from copt.core.networks import Architecture
 from copt.core.optimisers import Rule
 from copt.core.replay import REPLAY, Replay
+from copt.core.settings import used
 
 
 class Networks(nn.Module):
@@ -48,6 +50,10 @@ class Context:
         """`rows` fresh expert rows followed by as many of the learner's; `chunk(2, 1)` parts them again."""
         expert = self.replay.expert_index(self.rng.uniform(rows))
         return self.replay[torch.cat((expert, self.replay.policy_index(self.rng.uniform(rows), ring, newest)), 1)]
+
+    def blurred(self, x: Tensor, std: PerRun) -> Tensor:
+        """`x` [runs, B, width] plus normal noise."""
+        return x + per_row(per_row(std)) * self.rng.normal(*x.shape[1:]) if used(std) else x
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def _defaults(name: str) -> Method:
 
 def hyperparameters(name: str) -> list[str]:
     """The names of a method's hyperparameters."""
-    return [field.name for field in fields(_defaults(name)) if field.name != "name"]
+    return _defaults(name).names()
 
 
 @cache
@@ -83,15 +83,17 @@ def build_method(name: str, overrides: Mapping[str, Any] | None = None, *, devic
             raise unknown(f"hyperparameter of {name}", key, known)
         given[key] = _checked(method, key, value)
     published = name.endswith("-paper")
-    own = set() if name in _OURS else _chosen(method)
+    own = chosen(method)
     size = given.get("size", method.size if "size" in own else "small" if device == "cpu" and not published else "full")
     smaller = {key: value for key, value in SMALL.items() if size == "small" and key not in own}
     changes: dict[str, Any] = smaller | given | {"name": name, "size": size}
-    return replace(method, **changes)
+    return replace(method, **changes, given=frozenset({*own, *given, "size"}))
 
 
-def _chosen(method: Method) -> set[str]:
-    """The hyperparameters that another package's method sets itself, in its classes or on its instance."""
+def chosen(method: Method) -> set[str]:
+    """The hyperparameters that the user set, or that another package's method sets in its classes or its instance."""
+    if method.given or any(method is ours for ours in _OURS.values()):
+        return set(method.given)
     classes = [cls for cls in type(method).__mro__ if not cls.__module__.startswith("copt.")]
     declared = {key for cls in classes for key in get_annotations(cls)}
     return declared | {field.name for field in fields(method) if getattr(method, field.name) != field.default}

@@ -1,17 +1,17 @@
 """CoPT-AIL: one behavioural-cloning fit starts both the policy and the reward, which is then trained adversarially."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from copt.core.batch import Batch
-from copt.core.losses import density_reward_loss, discriminator_loss, per_row
+from copt.core.losses import PerRun, density_reward_loss, discriminator_loss, per_row
 from copt.core.method import Method
 from copt.core.networks import Architecture, Constant, Scorer
 from copt.core.optimisers import Rule, track
-from copt.core.settings import Count, Period, Scalar, Share, Weight
+from copt.core.settings import Count, Period, Range, Scalar, Share, Weight, used
 from copt.core.steps import Context, Networks, Step
 from copt.errors import InputError
 from copt.methods.adversary import contrast_loss
@@ -20,6 +20,10 @@ from copt.spaces import Spaces
 REWARD_FLOOR = -5.0
 LOGIT_LIMIT = 10.0
 LEVEL_RATE = 0.1
+SHARPNESS = 3.0
+"""Multiplies the goal's logit. A pose that only resembles the ending must pay nothing, or the policy settles for it."""
+GOAL_REWARD = 0.1
+"""A step at the goal pays this, which keeps values small enough for the critic to reach them soon."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,10 +101,15 @@ class CoptAil(DensityReward):
     """Adam's rate for the discriminator."""
     penalty_weight: Weight = 0.5
     """The weight of the gradient penalty on the discriminator."""
+    ending_share: Annotated[float, Range(0, 0.9, stacks=True, gates=True)] = 0.0
+    """If not 0, the discriminator recognises the goal: the states in this last share of each demonstration."""
+    ending_noise: Weight = 0.7
+    """The standard deviation of noise on that discriminator's inputs, so that it accepts goals near those shown."""
     bc_weight: Weight = 3.0
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
-        own = {"discriminator": Scorer(runs, 2 * architecture.present().width, self.width), "level": Constant(runs)}
+        inputs = architecture.present().width * (1 if used(self.ending_share) else 2)
+        own = {"discriminator": Scorer(runs, inputs, self.width), "level": Constant(runs)}
         return super().networks(runs, architecture) | own
 
     def move(self, nets: Networks, batch: Batch) -> Tensor:
@@ -110,10 +119,13 @@ class CoptAil(DensityReward):
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
         density = self.log_density(nets, batch).clamp(min=REWARD_FLOOR)
-        if nets.architecture.absorbing:
+        if nets.architecture.absorbing or used(self.ending_share):
             # The level of log q is arbitrary, and must not decide whether ending pays. So doing as well as the expert
             # earns what the absorbing state does and no more, and the discriminator alone judges the ending.
             density = nets.unless_absorbed(batch.obs, (density - nets.level.value[:, None]).clamp(max=0), 0.0)
+        if used(self.ending_share):
+            at_goal = (SHARPNESS * nets.discriminator(nets.architecture.present()(batch.next_obs))).sigmoid()
+            return GOAL_REWARD * (per_row(self.density_weight) * density + at_goal)
         logit = nets.discriminator(self.move(nets, batch)).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
         return per_row(self.density_weight) * density + logit
 
@@ -126,10 +138,28 @@ class CoptAil(DensityReward):
     def density_moves(self) -> dict[str, Rule]:
         return super().density_moves() | {"level": Rule(LEVEL_RATE, "sgd")}
 
+    def endings_and_others(self, ctx: Context) -> Tensor:
+        """States from the demonstrations' endings, followed by as many others.
+
+        Most of those are the learner's. A quarter come from earlier in the demonstrations, so that merely looking like
+        the expert does not pay.
+        """
+        replay, uniform, rows = ctx.replay, ctx.rng.uniform, self.reward_rows
+
+        def shown(count: int, low: PerRun, high: PerRun) -> Tensor:
+            return replay.late_index(replay.expert_index(uniform(count), absorbing=False), uniform(count), low, high)
+
+        own = replay.policy_index(uniform(rows - rows // 4), newest=self.recent_rows)
+        index = torch.cat((shown(rows, 0.0, self.ending_share), shown(rows // 4, self.ending_share, 1.0), own), 1)
+        return ctx.nets.architecture.present()(replay.arrival(index))
+
     def discriminator_loss(self, ctx: Context) -> Tensor:
-        """The logistic loss on (s, s'), with a gradient penalty centred on 0."""
-        moves = self.move(ctx.nets, ctx.contrast(self.reward_rows, newest=self.recent_rows))
-        return contrast_loss(ctx, ctx.nets.discriminator, moves, discriminator_loss, self.penalty_weight, centre=0)
+        """The logistic loss on moves or on endings, with a gradient penalty centred on 0."""
+        if used(self.ending_share):
+            rows = ctx.blurred(self.endings_and_others(ctx), self.ending_noise)
+        else:
+            rows = self.move(ctx.nets, ctx.contrast(self.reward_rows, newest=self.recent_rows))
+        return contrast_loss(ctx, ctx.nets.discriminator, rows, discriminator_loss, self.penalty_weight, centre=0)
 
     def reward_steps(self) -> list[Step]:
         moves = {"discriminator": Rule(self.discriminator_rate)}
@@ -141,5 +171,5 @@ _default = CoptAil()
 METHODS = {
     "copt-ail": _default,
     "policy-pretrained-ail": replace(_default, pretrain_reward=0.0),
-    "ail": replace(_default, pretrain_policy=0.0, pretrain_reward=0.0),
+    "ail": replace(_default, pretrain_policy=0.0, pretrain_reward=0.0, given=frozenset({"pretrain_policy"})),
 }

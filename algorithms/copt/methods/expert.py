@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from torch import Tensor, nn
 
-from copt.core.losses import n_step_return
 from copt.core.method import Method
 from copt.core.networks import Architecture, Critic
 from copt.core.settings import Count, Period, Range, Scalar, Share
@@ -47,7 +46,7 @@ class Expert(Method):
 
     def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor:
         """True rewards are stored, so the exact sum is cheap."""
-        return n_step_return(ctx.replay.stored(ctx.replay.onward(index, self.span)).reward, length, self.gamma)
+        return self.stored_reward(ctx, index, length)
 
     def lower_noise(self, ctx: Context) -> None:
         """Set the exploration noise for the steps taken so far."""

@@ -50,6 +50,10 @@ class Ppil(Method):
     """Gradient steps of critic and reward on each batch."""
     n_step: Period = 1
 
+    @property
+    def labels_rewards(self) -> bool:
+        return False
+
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
         return super().networks(runs, architecture) | {"reward": Scorer(runs, architecture.pair, self.width)}
 

@@ -6,6 +6,7 @@ SMALL: dict[str, Any] = {"width": 128, "batch_size": 128, "updates_per_step": 1.
 """What `size: small`, the default on a CPU, changes in every method that is not a published form."""
 
 PUBLISHED: dict[str, Any] = {
+    "task": "gait",
     "policy_head": "squashed",
     "layer_norm": False,
     "orthogonal": True,

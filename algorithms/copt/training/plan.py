@@ -22,6 +22,7 @@ from copt.envs.simulators import flat_envs
 from copt.envs.states import can_set_state
 from copt.errors import InputError
 from copt.methods.learned_reward import LearnedReward
+from copt.methods.tasks import TaskTraits, decision, for_task
 from copt.rollout.evaluation import Reference
 from copt.rollout.sampler import ExpertStarts, RolloutSetup, TaskSignal
 from copt.spaces import Spaces
@@ -116,11 +117,16 @@ class Plan:
         size = len(runs) * envs_per_run if local_rollouts else 1
         with flat_envs(spec, size=size, exact=local_rollouts)[0] as env:
             settable, traits = can_set_state(env), traits_of(env)
-            has_success = bool(spec.success or wants_signal or "success_rate" in (stop or {})) and shows_success(env)
+            asked = spec.success or wants_signal or method.task == "auto" or "success_rate" in (stop or {})
+            has_success = bool(asked) and shows_success(env)
         all_demos, notices = _checked_demos(demos, spec, num_demos) if method.needs_demos else (None, [])
         used, held_out = all_demos.split(num_demos or len(all_demos.episodes)) if all_demos else (None, None)
         _settle_bounds(env, all_demos, saved)
         spaces = env.spaces
+        if used:
+            task = TaskTraits.of(rows_of(used), spaces, has_success)
+            runs = [Run(for_task(run.method, task, saved and saved.policy.architecture), run.seed) for run in runs]
+            notices += decision(runs[0].method, task) if runs[0].method != method else []
         for run in runs:
             run.method.check(spaces, settable and used is not None and used.episodes.state is not None)
         runs = [Run(run.method.for_spaces(spaces), run.seed) for run in runs]
@@ -160,7 +166,7 @@ class Plan:
         agent = Agent(
             self.runs,
             self.spaces,
-            rows_of(self.demos) if self.demos else None,
+            rows_of(self.demos, self.task_signal) if self.demos else None,
             env_steps=self.env_steps,
             device=device,
             compile=automatic if self.compile is None else self.compile,
@@ -199,10 +205,16 @@ class Plan:
         return ExpertStarts(episodes.state[rows], episodes.obs[rows], spans(0 * episodes.steps, episodes.steps))
 
 
-def rows_of(demos: Demos) -> Rows:
-    """The demonstrations without their rewards, which no imitator may see."""
+def rows_of(demos: Demos, signal: TaskSignal = None) -> Rows:
+    """The demonstrations without their rewards, which no imitator may see unless `task_weight` asks for a `signal`.
+
+    Each demonstration then counts as succeeding at its last step.
+    """
     obs, action, next_obs, terminated, last = demos.transitions()
-    return Rows(obs, action, next_obs, np.zeros(len(obs), np.float32), terminated, last, np.zeros(len(obs), np.int64))
+    reward, episodes = np.float32(last & (signal == "success")), demos.episodes
+    if signal == "reward" and episodes.reward is not None:
+        reward = episodes.reward[spans(episodes.step_edges[:-1], episodes.steps + episodes.has_final - 1)]
+    return Rows(obs, action, next_obs, reward, terminated, last, np.zeros(len(obs), np.int64))
 
 
 def _checked_demos(demos: DemoSource, spec: EnvSpec, count: int | None) -> tuple[Demos, list[str]]:

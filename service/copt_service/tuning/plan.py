@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from copt.core.method import Method
 from copt.envs import fingerprint
 from copt.errors import InputError, unknown
 from copt.methods import build_method, hyperparameters
+from copt.methods.tasks import decision, for_task
 from copt.training.parallel import build_for_envs
 from copt.training.plan import Plan, Run
 from copt_service.experiment import Experiment
@@ -146,30 +147,34 @@ def draft(
 ) -> list[Draft]:
     """The runs of one method with the search's candidate `number`: every task, count of demonstrations and seed."""
 
-    def method_for(task: Prepared, envs: int) -> Method:
-        return method_of(experiment, name, candidate, device, envs)
+    def method_for(task: Prepared, count: int | None, envs: int) -> Method:
+        method = method_of(experiment, name, candidate, device, envs)
+        return for_task(method, task.traits(count), task.init and task.init.architecture) if count else method
 
-    drafts = []
+    drafts, needs_demos = [], method_of(experiment, name, candidate).needs_demos
     for task in tasks:
-        for_envs = cache(partial(method_for, task))
-        method = for_envs(1)
-        resolved = method.settings()
-        try:
-            method.check(task.spaces, task.has_states)
-        except InputError as error:
-            raise InputError(f"{task.task.name}: {error}") from None
-        counts: list[Any] = (task.task.num_demos or [task.episodes]) if method.needs_demos else [None]
-        for count, seed in product(counts, experiment.seeds):
-            swept = len(counts) > 1
+        counts: list[Any] = (task.task.num_demos or [task.episodes]) if needs_demos else [None]
+        swept = len(counts) > 1
+        for count in counts:
+            for_envs = cache(partial(method_for, task, count))
+            method = for_envs(1)
+            try:
+                method.check(task.spaces, task.has_states)
+            except InputError as error:
+                raise InputError(f"{task.task.name}: {error}") from None
+            if count and not candidate.keys() & {"gamma", "chunk", "history"}:
+                task.notices += [text for text in decision(method, task.traits(count)) if text not in task.notices]
             parts = [task.task.stem, readable(name), swept and f"{count}demos", candidate and f"c{number}"]
-            run = RunPlan(
-                name="-".join(part for part in [*parts, f"seed{seed}"] if isinstance(part, str)),
-                method=name,
-                seed=seed,
-                settings=({"num_demos": count} if swept else {}) | candidate,
-                hyperparameters=resolved,
-            )
-            drafts.append(Draft(run, method, task, count, for_envs))
+            resolved = method.settings()
+            for seed in experiment.seeds:
+                run = RunPlan(
+                    name="-".join(part for part in [*parts, f"seed{seed}"] if isinstance(part, str)),
+                    method=name,
+                    seed=seed,
+                    settings=({"num_demos": count} if swept else {}) | candidate,
+                    hyperparameters=resolved,
+                )
+                drafts.append(Draft(run, method, task, count, for_envs))
     return drafts
 
 

@@ -9,12 +9,14 @@ from typing import Any
 from copt.core.policy import Policy
 from copt.demos.check import prepare_demos
 from copt.demos.dataset import TERMINATED, Demos
-from copt.envs import episode_limit, make_env, spaces_of
+from copt.envs import episode_limit, make_env, reports_success, spaces_of
 from copt.envs.states import can_set_state
 from copt.errors import InputError
 from copt.files import write_atomic
+from copt.methods.tasks import TaskTraits
 from copt.scores import LENGTH_TOLERANCE
 from copt.spaces import Spaces
+from copt.training.plan import rows_of
 from copt_service.experiment import Task
 
 _POLICY_FILES = ("policy.json", "policy.safetensors", "reward.json", "reward.safetensors")
@@ -38,6 +40,7 @@ class Prepared:
     fingerprint: dict[str, Any] = field(default_factory=dict)
     init: Policy | None = None
     init_files: dict[str, bytes] = field(default_factory=dict)
+    _traits: dict[int, TaskTraits] = field(default_factory=dict)
 
     @property
     def file(self) -> str:
@@ -54,6 +57,18 @@ class Prepared:
         self.demos, self.episodes = demos, len(demos.episodes)
         self.expert_return, self.digest = demos.mean_return, demos.digest()
         self.has_states &= demos.episodes.state is not None
+
+    def traits(self, count: int) -> TaskTraits:
+        """What the defaults depend on, given the first `count` demonstrations.
+
+        An expert that has yet to be trained will be recorded over whole episodes, as a gait is.
+        """
+        if self.demos is None:
+            return TaskTraits(None, not self.spaces.discrete, count, count * (self.limit or 1), target_positions=False)
+        if count not in self._traits:
+            rows = rows_of(self.demos.split(count)[0])
+            self._traits[count] = TaskTraits.of(rows, self.spaces, reports_success(self.task.spec))
+        return self._traits[count]
 
     def facts(self) -> dict[str, Any]:
         """What results.json says of this task in each of its runs."""
