@@ -3,6 +3,8 @@ import sys
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from copt.envs import EnvSpec, episode_limit, make_env, obs_keys_of, spaces_of
 from copt.envs.states import can_set_state, get_state, set_state
@@ -11,8 +13,10 @@ make_env("dm_control/cartpole-swingup")  # imports dm_control without a renderer
 
 from dm_control import suite  # noqa: E402
 from dm_control.rl.control import PhysicsError, flatten_observation  # noqa: E402
+from dm_control.utils import rewards  # noqa: E402
 
 from copt.envs.control import TASKS  # noqa: E402
+from copt.envs.control_shortcuts import SIGMOIDS, tolerance  # noqa: E402
 
 # Stock quadruped-escape cannot reset without OpenGL, and the dog is slow to load.
 COMPARED = [
@@ -38,6 +42,19 @@ def test_every_task_equals_stock_dm_control(name):
         action = env.action_space.sample()
         (obs, reward, *_), expected = env.step(action), stock.step(action)
         assert reward == pytest.approx(expected.reward, rel=1e-10, abs=1e-14)
+
+
+@given(
+    st.lists(st.floats(-50, 50), min_size=1, max_size=4),
+    st.sampled_from([(0.0, 0.0), (-1.0, 2.0), (1.0, np.inf)]),
+    st.sampled_from([0.0, 0.5, 30.0]),
+    st.floats(0.01, 0.99),
+)
+def test_tolerance_equals_the_stock_one(numbers, bounds, margin, value):
+    for sigmoid in [*SIGMOIDS, "cosine"]:
+        for x in (numbers[0], np.array(numbers)):
+            arguments = (x, bounds, margin, sigmoid, value)
+            np.testing.assert_allclose(tolerance(*arguments), rewards.tolerance(*arguments), atol=1e-12)
 
 
 def test_an_episode_ends_at_the_time_limit_without_terminating():

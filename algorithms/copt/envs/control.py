@@ -1,4 +1,4 @@
-"""dm_control suite tasks as Gymnasium environments, with their state at hand."""
+"""dm_control suite tasks as Gymnasium environments, stepped at close to the cost of the physics alone."""
 
 import math
 from functools import cache
@@ -11,6 +11,7 @@ from dm_control import suite
 from dm_control.rl.control import PhysicsError
 from gymnasium.spaces import Box, Dict
 
+from copt.envs.control_shortcuts import cached_physics, domain_module, overriding
 from copt.envs.quiet import quietly
 from copt.errors import unknown
 
@@ -33,7 +34,7 @@ class ControlEnv(gymnasium.Env):
         domain, task = name.split("-")
         # The lqr tasks draw their model from this seed, and every copy must be the same task.
         with quietly():  # some of the suite's models use deprecated attributes
-            stock = suite.load(domain, task, task_kwargs={"random": 0, **kwargs})
+            stock = domain_module(domain).SUITE[task](**{"random": 0, **kwargs})
         self.name, self.physics, self.task = name, stock.physics, stock.task
         self.limit = None if math.isinf(stock._step_limit) else math.ceil(stock._step_limit)
         self.render_mode = render_mode
@@ -43,13 +44,12 @@ class ControlEnv(gymnasium.Env):
         # Random terrain (quadruped-escape) is too large to store with every step.
         self.state_is_complete = mujoco.mjtGeom.mjGEOM_HFIELD.value not in self.model.geom_type
         self._rewards = rewards
+        self._cached = cached_physics(self.physics)
         self._ctrl, self._warnings = self.data.ctrl, self.data.warning.number
         self._no_warnings = np.zeros_like(self._warnings).tobytes()
         self._runge_kutta = self.model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4
         # quadruped-escape uploads its terrain to the renderer at each reset, and would start one to do so.
-        headless = type("Physics", (type(self.physics),), {"contexts": property(lambda physics: physics._contexts)})
-        self._resetting: Any = object.__new__(headless)
-        self._resetting.__dict__ = self.physics.__dict__
+        self._resetting = overriding(self.physics, contexts=property(lambda physics: physics._contexts))
 
         # A list of pairs keeps the task's order, which Dict would otherwise sort.
         specs = stock.observation_spec().items()
@@ -66,7 +66,7 @@ class ControlEnv(gymnasium.Env):
         return self.observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[dict, float, bool, bool, dict]:
-        model, data, task, physics = self.model, self.data, self.task, self.physics
+        model, data, task, physics = self.model, self.data, self.task, self._cached
         self._ctrl[:] = action
         # As dm_control does: end on the first half of the next step, so that positions and sensors are current.
         if self._runge_kutta:
@@ -84,7 +84,7 @@ class ControlEnv(gymnasium.Env):
 
     def observe(self) -> dict:
         """The task's observation of the physics as it now stands."""
-        return self.task.get_observation(self.physics)
+        return self.task.get_observation(self._cached)
 
     def render(self) -> Any:
         return self.physics.render(camera_id=0)
