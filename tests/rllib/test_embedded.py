@@ -26,7 +26,7 @@ try:
             "head_stays_offline": Path(head.environ()["HOME"], "ray_bootstrap_config.yaml").exists(),
             "listening": [c.laddr.ip for p in ours for c in p.net_connections() if c.status == psutil.CONN_LISTEN],
             "folder": head.environ()["HOME"],
-            "logs": len(list(Path(tempfile.gettempdir()).glob("*/session_2*/logs/raylet.out"))),
+            "logs": len(list(Path(tempfile.gettempdir()).glob("*/r/session_2*/logs/raylet.out"))),
         }
         raise KeyboardInterrupt
 except KeyboardInterrupt:
