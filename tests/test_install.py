@@ -148,3 +148,16 @@ def test_a_tiny_run_finishes(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     (run,) = json.loads((tmp_path / "out/results.json").read_text())["runs"]
     assert (run["status"], run["env_steps"]) == ("finished", 300)
+
+
+def test_a_meta_world_task_follows_its_seed_and_brings_recordings_that_stop_at_success():
+    pytest.importorskip("metaworld")
+    from copt.demos.experts import bundled_demos
+    from copt.envs import EnvSpec, make_env
+
+    spec = EnvSpec("metaworld/pick-place")
+    with make_env(spec) as env:
+        first, again, other = (env.reset(seed=seed)[0][-3:] for seed in (1, 1, 2))
+    assert (first == again).all() and (first != other).any()
+    ends = [episode.obs[-1] for episode in bundled_demos(spec).episodes]
+    assert len(ends) == 10 and all(sum((end[4:7] - end[-3:]) ** 2) < 0.07**2 for end in ends)

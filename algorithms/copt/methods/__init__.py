@@ -92,6 +92,9 @@ def build_method(name: str, overrides: Mapping[str, Any] | None = None, *, devic
 
 def chosen(method: Method) -> set[str]:
     """The hyperparameters that the user set, or that another package's method sets in its classes or its instance."""
+    if (ours := _OURS.get(method.name)) and method.given:  # built here, and perhaps changed with `replace` since
+        built = ours.settings() | (SMALL if method.size == "small" else {})
+        return set(method.given) | {key for key, value in method.settings().items() if value != built.get(key)}
     if method.given or any(method is ours for ours in _OURS.values()):
         return set(method.given)
     classes = [cls for cls in type(method).__mro__ if not cls.__module__.startswith("copt.")]
