@@ -30,7 +30,7 @@ from copt.envs import EnvSpec, make_env
 from copt.errors import InputError
 from copt.spaces import Spaces
 
-CONTROL = ("cartpole-swingup", "finger-spin", "hopper-stand", "hopper-hop")
+CONTROL: tuple[str, ...] = ("cartpole-swingup", "finger-spin", "hopper-stand", "hopper-hop")
 CONTROL += ("walker-stand", "walker-walk", "walker-run", "cheetah-run")
 LOG = ReadOptions(obs="state_*", action="action_command", episode="episode")
 FILES: dict[str, tuple[Any, ...]] = {

@@ -45,6 +45,7 @@ def test_every_library_that_the_package_imports_is_declared():
                 imported.add(node.module.partition(".")[0])
     imported -= {*sys.stdlib_module_names, "copt", "copt_service", "copt_configs"}
     declared = {canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"]} | {"botocore"}
+    imported.remove("metaworld")  # of the robotics extra, and imported only when one of its tasks is named
     providers = packages_distributions()
     assert {name for name in imported if declared.isdisjoint(map(canonicalize_name, providers.get(name, [])))} == set()
 

@@ -354,7 +354,8 @@ def overridden(data: dict[str, Any], overrides: Sequence[str]) -> Experiment:
 def secret_of(override: str) -> tuple[str, Any] | None:
     """The dotted key and the value of an override that gives a secret, as `env.kwargs.token=...` does."""
     keys, value = parse_override(override)
-    set_key(nested := {}, keys, value)
+    nested: dict[str, Any] = {}
+    set_key(nested, keys, value)
     return (key, value) if (key := ".".join(keys)) in secrets_in(nested) else None
 
 

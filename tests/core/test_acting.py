@@ -122,7 +122,7 @@ def test_only_columns_that_track_one_are_relative():
     gripper = np.random.default_rng(0).uniform(-1, 1, (len(rows.obs), 1))
     assert tracked_columns(rows.obs, np.hstack((gripper, rows.action[:, ::-1]))) == (-1, 3, 2)
     with pytest.raises(InputError, match="no action in the demonstrations stays near"):
-        tracked_columns(rows.obs, gripper)
+        build_method("bc", {"relative_actions": True}).architecture(SPACES, rows._replace(action=gripper))
 
 
 def test_derived_columns_are_scaled_like_the_rest_and_a_view_can_leave_them_out():
@@ -133,6 +133,7 @@ def test_derived_columns_are_scaled_like_the_rest_and_a_view_can_leave_them_out(
     frame = np.column_stack((obs, obs[:, 0] - obs[:, 2], np.sin(obs[:, 1]), np.cos(obs[:, 1])))
     z = (frame - frame.mean(0)) / (frame.std(0) + 0.1)
     z = np.sign(z) * np.log1p(abs(z))
+    z[:, 1] = 0  # the angle itself is hidden
     features = encoder(torch.tensor(obs[None, :2]))
     np.testing.assert_allclose(features[0], [*z[0], *z[1], 0], atol=1e-6)
     for view, width in (architecture.present(), 7), (architecture.present(derived=False), 4):

@@ -58,7 +58,7 @@ def test_csil_improves_on_its_clone():
 
 
 def test_relative_actions_let_a_short_fit_reach_goals_that_absolute_ones_miss():
-    settings = {"history": 2, "chunk": 4, "pretrain_steps": 300, "average_rate": 0}
+    settings = {"history": 2, "chunk": 4, "pretrain_steps": 300, "average_rate": 0, "task": "gait"}
     absolute, relative = (
         returns(reach(), reach_demos(20), "bc", settings | {"relative_actions": on})[-1] for on in (False, True)
     )

@@ -44,7 +44,7 @@ def resumed(plan, trainer):
     [(point(goal=0.1), "success_rate"), (point(), "mean_return"), (point(mode="no_reward"), "end_distance")],
 )
 def test_the_best_policy_is_kept_when_training_makes_it_worse(spec, by):
-    plan = plan_in(spec, tiny("copt-ail", **UNLEARNS))
+    plan = plan_in(spec, tiny("copt-ail", task="gait", **UNLEARNS))
     trainer, cloned = finish(trainer_for(plan)), finish(trainer_for(replace(plan, env_steps=0)))
     for each in trainer, resumed(plan, trainer):
         assert each.best() == {"env_steps": 0, "by": by}

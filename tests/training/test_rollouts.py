@@ -75,7 +75,7 @@ def test_a_simulator_s_fault_fails_the_run_with_its_cause(mode, cause, monkeypat
 
 def test_rewards_that_are_not_finite_leave_the_success_rate():
     trainer = finish(trainer_for(plan_in(point(mode="nan_reward", goal=2))))
-    assert trainer.errors == [None] and "only its success rate" in trainer.notices[0]
+    assert trainer.errors == [None] and "only its success rate" in trainer.notices[-1]
     assert [(x["mean_return"], x["success_rate"]) for x in trainer.evaluations[0]] == [(None, 1)] * 3
 
 

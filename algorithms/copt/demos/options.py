@@ -68,7 +68,8 @@ class ReadOptions:
 
     def without(self, name: str) -> "ReadOptions":
         """These options, with one of them unset."""
-        return replace(self, **dict.fromkeys([name]))
+        unset: dict[str, Any] = {name: None}
+        return replace(self, **unset)
 
 
 def order_text(order: Sequence[int]) -> str:

@@ -23,5 +23,5 @@ def record_demos(act: Act, spec: EnvSpec, episodes: int, seed: int = 0, *, raw: 
         spaces = env.spaces
     demos = Demos(recorded, action_repeat=spec.action_repeat, parts=spaces.parts)
     action = demos.episodes.action
-    in_bounds = not spaces.low or ((action >= np.float32(spaces.low)) & (action <= np.float32(spaces.high))).all()
+    in_bounds = not spaces.low or np.array_equal(action, action.clip(*np.array([spaces.low, spaces.high], np.float32)))
     return mark_checked(demos, spec) if in_bounds and np.isfinite(demos.episodes.obs).all() else demos

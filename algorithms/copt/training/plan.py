@@ -211,7 +211,7 @@ def rows_of(demos: Demos, signal: TaskSignal = None) -> Rows:
     Each demonstration then counts as succeeding at its last step.
     """
     obs, action, next_obs, terminated, last = demos.transitions()
-    reward, episodes = np.float32(last & (signal == "success")), demos.episodes
+    reward, episodes = (last & (signal == "success")).astype(np.float32), demos.episodes
     if signal == "reward" and episodes.reward is not None:
         reward = episodes.reward[spans(episodes.step_edges[:-1], episodes.steps + episodes.has_final - 1)]
     return Rows(obs, action, next_obs, reward, terminated, last, np.zeros(len(obs), np.int64))

@@ -149,7 +149,8 @@ def draft(
 
     def method_for(task: Prepared, count: int | None, envs: int) -> Method:
         method = method_of(experiment, name, candidate, device, envs)
-        return for_task(method, task.traits(count), task.init and task.init.architecture) if count else method
+        start = task.init.architecture if task.init else None
+        return for_task(method, task.traits(count), start) if count else method
 
     drafts, needs_demos = [], method_of(experiment, name, candidate).needs_demos
     for task in tasks:

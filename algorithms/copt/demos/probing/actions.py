@@ -113,7 +113,7 @@ def _offset(implied: Implied, action: np.ndarray, relations: Relations, file: Wi
     votes = {}
     for offset in -1, 1:
         shifted = file._replace(action=np.roll(file.action, -offset, axis=1))
-        gain, gain_error = relations.gain(file, shifted, relations.with_action)
+        gain, gain_error = relations.gain(file, shifted, np.asarray(relations.with_action))
         opinions, errors = np.array([lead[1 + offset], gain]), np.array([error[1 + offset], gain_error])
         clear = np.abs(opinions) > np.maximum(ERROR_BARS * errors, LEAST_LEAD)
         votes[offset] = np.sign(opinions) @ clear

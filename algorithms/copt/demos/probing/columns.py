@@ -118,7 +118,7 @@ class ColumnSearch:
         for j in np.flatnonzero(self._free & (now.scale == 1)):
             for factor in factors:
                 if extent.size[j] > own.reach[j] if factor > 1 else extent.size[j] < own.size[j] / 8:
-                    yield now.divided(j, factor)
+                    yield now.divided(int(j), factor)
 
     def _start_gain(self, layout: Layout, miss: np.ndarray) -> float:
         """Shrinking a column brings it to any start near 0, so only what `in_unit` confirms counts for a new unit."""

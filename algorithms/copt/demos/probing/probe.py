@@ -52,7 +52,9 @@ def run_probe(env: FlatEnv, spaces: Spaces, recorded: Episodes) -> Probe:
     def spent() -> float:
         return max((time.process_time() - cpu) / MAX_CPU_SECONDS, (time.monotonic() - wall) / MAX_SECONDS)
 
-    seeds, starts, played, failures, steps = count(SEED), [], [], [], 0
+    starts: list[np.ndarray] = []
+    failures: list[str] = []
+    seeds, played, steps = count(SEED), [], 0
     turns = zip(cycle(SCHEDULE), cycle(rng.permutation(len(recorded))), strict=False)
     with redirect_stdout(_nowhere()):
         while len(failures) < MAX_FAILURES and (not starts or spent() < 1):
@@ -88,8 +90,8 @@ def run_probe(env: FlatEnv, spaces: Spaces, recorded: Episodes) -> Probe:
 
 def _perturbed(action: np.ndarray, noise: float, spaces: Spaces, rng: np.random.Generator) -> np.ndarray:
     if spaces.discrete:
-        drawn = rng.integers(spaces.branches or spaces.choices, size=action.shape)
-        return np.where(rng.random(action.shape) < noise, drawn, action)
+        choice = rng.integers(spaces.branches or spaces.choices, size=action.shape)
+        return np.where(rng.random(action.shape) < noise, choice, action)
     low, high = action_bounds(spaces)
     if noise >= MIRRORED_FROM:  # so that the probe also goes where the file does if a column of it is inverted
         action = np.where(rng.random(len(low)) < 0.5, low + high - action, action)

@@ -109,7 +109,8 @@ def _fit(values: np.ndarray, d: int, *, only_actions: bool = False) -> tuple[np.
 
     rows, most = np.arange(len(targets)), DEPTHS[-1]
     reach = (x[targets] @ x.T).astype(np.float64)
-    left, basis, chosen = np.ones_like(reach), [], np.zeros((len(targets), most), int)
+    basis: list[np.ndarray] = []
+    left, chosen = np.ones_like(reach), np.zeros((len(targets), most), int)
     usable = np.zeros((len(targets), most), bool)
     for k in range(most):
         gain = merit * (left > 1e-4) * reach**2 / np.maximum(left, 1e-4)
