@@ -150,6 +150,8 @@ def test_every_preset_can_be_planned_and_knows_where_its_demonstrations_come_fro
         assert trials_of(each, GPU) and trials_of(each, LAPTOP)
     needs_demos = any(method.needs_demos for method in check_methods(experiment))
     for task in experiment.each_task():
+        if task.spec.id.startswith("metaworld/"):  # it brings its expert, and test_install.py builds it
+            continue
         make_env(task.spec).close()
         assert task.demos.expert or task.name in TASKS or not needs_demos
 

@@ -236,7 +236,7 @@ class TestBadInput:
             (["search={space: {gamma: [0.9]}, metric: success_rate}"], "needs a success rate"),
             (["stop.score=0.9", "env.max_episode_steps=60"], "60 steps and the recordings 20"),
             (["init=nowhere"], "holds no policy.json"),
-            (["env.kwargs.needs=absent"], "__import__(needs)"),
+            (["env.kwargs.needs=absent"], 'slider.py", line'),
             (["num_demos=4", "--dry-run"], "there are 3"),
             (["checkpoints.path=/dev/null/x", "--dry-run"], "Check checkpoints.path"),
         ],

@@ -166,7 +166,7 @@ def test_a_policy_is_logged_once_and_a_later_one_takes_its_place(mlflow_store, t
 
 def test_a_full_disk_only_delays_events(tmp_path):
     journal = Journal(tmp_path)
-    journal.open_for_writing("full", None)
+    journal.open_for_writing("full")
     events, journal.events = journal.events, Path("/dev/full")
     journal.append({"n": 1})
     assert not journal.write_pending()

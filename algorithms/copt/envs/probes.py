@@ -1,6 +1,7 @@
 """Short episodes with fixed actions, which show how an environment behaves and whether it has changed."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +100,13 @@ def shows_success(env: FlatEnv) -> bool:
             f"{sorted(keys)}. Name one of these, or have the environment report False until it succeeds."
         )
     return False
+
+
+def hints_at_success(env: FlatEnv) -> bool:
+    """Whether the first few steps say anything about success. A fault is left for training to report, with its run."""
+    with suppress(Exception):
+        probe(env, 0)
+    return env.success is not None
 
 
 def _same(first: list[np.ndarray], second: list[np.ndarray]) -> bool:

@@ -17,7 +17,7 @@ from copt.core.steps import Networks
 from copt.demos.dataset import Demos, spans
 from copt.envs import EnvSpec, obs_keys_of
 from copt.envs.flat import FlatEnv
-from copt.envs.probes import SimulatorTraits, shows_success, traits_of
+from copt.envs.probes import SimulatorTraits, hints_at_success, shows_success, traits_of
 from copt.envs.simulators import flat_envs
 from copt.envs.states import can_set_state
 from copt.errors import InputError
@@ -117,14 +117,14 @@ class Plan:
         size = len(runs) * envs_per_run if local_rollouts else 1
         with flat_envs(spec, size=size, exact=local_rollouts)[0] as env:
             settable, traits = can_set_state(env), traits_of(env)
-            asked = spec.success or wants_signal or method.task == "auto" or "success_rate" in (stop or {})
-            has_success = bool(asked) and shows_success(env)
+            has_success = bool(spec.success or wants_signal or "success_rate" in (stop or {})) and shows_success(env)
+            hinted = bool(spec.success) or (method.task == "auto" and hints_at_success(env))
         all_demos, notices = _checked_demos(demos, spec, num_demos) if method.needs_demos else (None, [])
         used, held_out = all_demos.split(num_demos or len(all_demos.episodes)) if all_demos else (None, None)
         _settle_bounds(env, all_demos, saved)
         spaces = env.spaces
         if used:
-            task = TaskTraits.of(rows_of(used), spaces, has_success)
+            task = TaskTraits.of(rows_of(used), spaces, hinted)
             runs = [Run(for_task(run.method, task, saved and saved.policy.architecture), run.seed) for run in runs]
             notices += decision(runs[0].method, task) if runs[0].method != method else []
         for run in runs:

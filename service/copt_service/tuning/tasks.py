@@ -9,7 +9,8 @@ from typing import Any
 from copt.core.policy import Policy
 from copt.demos.check import prepare_demos
 from copt.demos.dataset import TERMINATED, Demos
-from copt.envs import episode_limit, make_env, reports_success, spaces_of
+from copt.envs import episode_limit, make_env, spaces_of
+from copt.envs.probes import hints_at_success
 from copt.envs.states import can_set_state
 from copt.errors import InputError
 from copt.files import write_atomic
@@ -31,6 +32,7 @@ class Prepared:
     has_states: bool
     limit: int | None = None
     """The most steps that an episode can last."""
+    hints_at_success: bool = False
     demos: Demos | None = None
     """None where no method needs any, or an expert has yet to be trained for them."""
     notices: list[str] = field(default_factory=list)
@@ -67,7 +69,7 @@ class Prepared:
             return TaskTraits(None, not self.spaces.discrete, count, count * (self.limit or 1), target_positions=False)
         if count not in self._traits:
             rows = rows_of(self.demos.split(count)[0])
-            self._traits[count] = TaskTraits.of(rows, self.spaces, reports_success(self.task.spec))
+            self._traits[count] = TaskTraits.of(rows, self.spaces, self.hints_at_success)
         return self._traits[count]
 
     def facts(self) -> dict[str, Any]:
@@ -97,6 +99,7 @@ def prepare(task: Task, *, needs_demos: bool, out: Path | None = None) -> Prepar
     """Build the environment, and read demonstrations and policy: the copies in `out` if any, else the sources."""
     with closing(make_env(task.spec)) as env:
         prepared = Prepared(task, spaces_of(env), can_set_state(env), episode_limit(env))
+        prepared.hints_at_success = bool(task.spec.success) or hints_at_success(env)
     if task.init:
         copied = out is not None and (out / prepared.init_folder / _POLICY_FILES[0]).exists()
         _read_init(prepared, out / prepared.init_folder if out and copied else Path(task.init))

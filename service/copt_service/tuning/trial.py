@@ -40,7 +40,7 @@ class TrialConfig:
     """All that a trial needs, on whichever node it lands."""
 
     plan: TrialPlan
-    spec: EnvSpec
+    spec: EnvSpec = field(repr=False)  # it may hold secrets, and Tune writes the config down
     demos: str | None
     """A file in `out`."""
     init: str | None
