@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from copt.envs import EnvSpec, episode_limit, make_env, obs_keys_of, spaces_of
+from copt.envs import EnvSpec, make_env
 from copt.envs.states import can_set_state, get_state, set_state
 
 make_env("dm_control/cartpole-swingup")  # imports dm_control without a renderer
@@ -36,7 +36,7 @@ def test_every_task_equals_stock_dm_control(name):
 
     stock.task.random.seed(7)
     obs, expected = env.reset(seed=7)[0], stock.reset()
-    assert obs_keys_of(env) == tuple(expected.observation)
+    assert tuple(env.obs_widths) == tuple(expected.observation)
     for _ in range(25):
         np.testing.assert_array_equal(obs, flatten_observation(expected.observation)["observations"].astype("f4"))
         action = env.action_space.sample()
@@ -60,13 +60,13 @@ def test_tolerance_equals_the_stock_one(numbers, bounds, margin, value):
 def test_an_episode_ends_at_the_time_limit_without_terminating():
     env = make_env(EnvSpec("dm_control/cartpole-swingup", action_repeat=4), rewards=False)
     env.reset(seed=0)
-    steps = [env.step(np.ones(1))[1:4] for _ in range(episode_limit(env))]
+    steps = [env.step(np.ones(1))[1:4] for _ in range(env.limit)]
     assert steps == [(0.0, False, False)] * 249 + [(0.0, False, True)]
-    assert not spaces_of(env).terminates
+    assert not env.spaces.terminates
 
 
 def test_action_bounds_are_the_task_s_own():
-    assert max(spaces_of(make_env("dm_control/quadruped-walk")).high) == pytest.approx(1.1)
+    assert max(make_env("dm_control/quadruped-walk").spaces.high) == pytest.approx(1.1)
 
 
 def test_invalid_physics_raises(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from copt.envs import EnvSpec, episode_limit, make_env, obs_keys_of, spaces_of
+from copt.envs import EnvSpec, make_env
 from copt.envs.states import can_set_state, get_state, set_state
 from copt.errors import InputError
 from copt.rollout.play import episode_seed, play
@@ -38,14 +38,14 @@ def test_steps_equal_gymnasium_s_and_resume_from_a_state(name, recwarn):
     env = make_env(name)
     assert not recwarn.list and can_set_state(env)
     stock = gymnasium.make(name)
-    assert episode_limit(env) == stock.spec.max_episode_steps
+    assert env.limit == stock.spec.max_episode_steps
     env.reset(seed=3), stock.reset(seed=3), stock.action_space.seed(0)
     for _ in range(5):
         state, action = get_state(env), stock.action_space.sample()
         (obs, *rest, _), (expected, *expected_rest, _) = env.step(action), stock.step(action)
         assert obs.dtype == np.float32 and (obs == expected.astype(np.float32)).all() and rest == expected_rest
     env.reset(seed=4)
-    set_state(env, state, elapsed=episode_limit(env) - 1)
+    set_state(env, state, elapsed=env.limit - 1)
     again, _, _, truncated, _ = env.step(action)
     assert truncated and again == pytest.approx(obs, abs=1e-6)
 
@@ -57,20 +57,20 @@ def test_action_repeat_sums_rewards_and_stops_at_a_termination():
     single, triple = pushed(1), pushed(3)
     assert triple.terminated and triple.reward.sum() == single.reward.sum() and triple.reward[0] == 3
     np.testing.assert_array_equal(triple.obs[[1, -1]], single.obs[[3, -1]])
-    assert episode_limit(make_env(EnvSpec("CartPole-v1", action_repeat=3))) == 167
+    assert make_env(EnvSpec("CartPole-v1", action_repeat=3)).limit == 167
 
 
 def test_the_time_limit_can_be_raised_and_is_never_absent():
     [episode] = play(lambda obs: np.zeros((1, 1)), EnvSpec("Pendulum-v1", max_episode_steps=230), 1, 0)
     assert len(episode.action) == 230 and not episode.terminated
-    assert episode_limit(make_env("Echo-v0")) == 1000
+    assert make_env("Echo-v0").limit == 1000
 
 
 def test_dict_observations_follow_the_recorded_order():
     parts = spaces.Dict(b=VECTOR, a=spaces.Discrete(3), camera=spaces.Box(0, 255, (8, 8, 3), np.uint8))
     kwargs = {"observation_space": parts, "obs": {"a": 2, "b": [0.5, -0.5], "camera": None}}
     env = make_env(EnvSpec("Echo-v0", kwargs, obs_keys=("a", "b")))
-    assert list(env.reset()[0]) == [0, 0, 1, 0.5, -0.5] and obs_keys_of(env) == ("a", "b")
+    assert list(env.reset()[0]) == [0, 0, 1, 0.5, -0.5] and tuple(env.obs_widths) == ("a", "b")
     with pytest.raises(InputError, match="leave that part of a Dict out with obs_keys"):
         make_env(EnvSpec("Echo-v0", kwargs))
     with pytest.raises(InputError, match="Did you mean 'camera'"):
@@ -81,9 +81,9 @@ def test_actions_arrive_in_the_environment_s_shape_and_bounds():
     own = spaces.Box(0, 0.1, (2, 2), np.float64)  # 0.1 rounds up in float32
     env = make_env(EnvSpec("Echo-v0", {"action_space": own, "obs": [0, 0]}))
     env.reset()
-    env.step(np.float32(spaces_of(env).high))
-    assert spaces_of(env).action_dim == 4 and own.contains(env.unwrapped.action)
-    assert spaces_of(make_env("CartPole-v1")) == Spaces(obs_dim=4, parts=(Part(shape=(4,)),), choices=2)
+    env.step(np.float32(env.spaces.high))
+    assert env.spaces.action_dim == 4 and own.contains(env.unwrapped.action)
+    assert make_env("CartPole-v1").spaces == Spaces(obs_dim=4, parts=(Part(shape=(4,)),), choices=2)
 
 
 @pytest.mark.parametrize(
@@ -132,8 +132,8 @@ def test_a_factory_in_the_current_folder_gets_its_arguments(tmp_path, monkeypatc
         "gymnasium.register('MySwing-v0', 'gymnasium.envs.classic_control:PendulumEnv', max_episode_steps=9)\n"
     )
     env = make_env(EnvSpec("my_swing:make", {"g": 2.0}))
-    assert env.unwrapped.g == 2.0 and episode_limit(env) == 7
-    assert episode_limit(make_env("my_swing:MySwing-v0")) == 9
+    assert env.unwrapped.g == 2.0 and env.limit == 7
+    assert make_env("my_swing:MySwing-v0").limit == 9
 
 
 def test_a_spec_survives_json():

@@ -10,18 +10,14 @@ if TYPE_CHECKING:
     import numpy as np
 
     from copt.envs.flat import FlatEnv
-    from copt.spaces import Spaces
 
 __all__ = [
     "EnvSpec",
     "bounded",
     "differences",
-    "episode_limit",
     "fingerprint",
     "make_env",
-    "obs_keys_of",
     "reports_success",
-    "spaces_of",
 ]
 
 
@@ -63,18 +59,3 @@ def reports_success(spec: EnvSpec) -> bool:
 
     with make_env(spec) as env:
         return shows_success(env)
-
-
-def spaces_of(env: FlatEnv) -> Spaces:
-    """The observations and actions, as a learner needs to know them."""
-    return env.spaces
-
-
-def episode_limit(env: FlatEnv) -> int:
-    """The most steps that an episode can last, counting a repeated action once."""
-    return env.limit
-
-
-def obs_keys_of(env: FlatEnv) -> tuple[str, ...] | None:
-    """The order in which a Dict observation's parts are laid out; None for other observations."""
-    return tuple(env.obs_widths) or None

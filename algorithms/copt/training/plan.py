@@ -15,7 +15,7 @@ from copt.core.policy import Policy
 from copt.core.programs import can_compile
 from copt.core.steps import Networks
 from copt.demos.dataset import Demos, spans
-from copt.envs import EnvSpec, obs_keys_of
+from copt.envs import EnvSpec
 from copt.envs.flat import FlatEnv
 from copt.envs.probes import SimulatorTraits, hints_at_success, shows_success, traits_of
 from copt.envs.simulators import flat_envs
@@ -139,7 +139,8 @@ class Plan:
         env_steps *= method.interacts
         return cls(
             runs=runs,
-            spec=replace(env.env_spec, obs_keys=obs_keys_of(env)),  # a saved policy then records its column order
+            # A saved policy then records its column order.
+            spec=replace(env.env_spec, obs_keys=tuple(env.obs_widths) or None),
             spaces=spaces,
             architecture=architecture,
             simulator=traits,

@@ -58,11 +58,11 @@ def _import(args: argparse.Namespace) -> int:
     notes = list(demos.notes)
     if args.env:
         from copt.demos.check import fit_demos
-        from copt.envs import make_env, spaces_of
+        from copt.envs import make_env
 
         spec = spec_from_flags(args)
         with redirect_stdout(sys.stderr), closing(make_env(spec)) as env:
-            spaces = spaces_of(env)
+            spaces = env.spaces
             demos, notices = fit_demos(demos, spec, options)
         notes += notices
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from copt.core.policy import Policy
 from copt.demos.check import prepare_demos
 from copt.demos.dataset import TERMINATED, Demos
-from copt.envs import episode_limit, make_env, spaces_of
+from copt.envs import make_env
 from copt.envs.probes import hints_at_success
 from copt.envs.states import can_set_state
 from copt.errors import InputError
@@ -98,7 +98,7 @@ class Prepared:
 def prepare(task: Task, *, needs_demos: bool, out: Path | None = None) -> Prepared:
     """Build the environment, and read demonstrations and policy: the copies in `out` if any, else the sources."""
     with closing(make_env(task.spec)) as env:
-        prepared = Prepared(task, spaces_of(env), can_set_state(env), episode_limit(env))
+        prepared = Prepared(task, env.spaces, can_set_state(env), env.limit)
         prepared.hints_at_success = bool(task.spec.success) or hints_at_success(env)
     if task.init:
         copied = out is not None and (out / prepared.init_folder / _POLICY_FILES[0]).exists()
