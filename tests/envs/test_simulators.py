@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from odd_tasks import Point, homing, point
 
-from copt.envs import EnvSpec, bounded, differences, fingerprint, make_env, reports_success
+from copt.envs import EnvSpec, differences, fingerprint, make_env, reports_success
 from copt.envs.states import can_set_state, get_state, set_state
 from copt.errors import InputError
 from copt.rollout.evaluation import summarise
@@ -106,9 +106,11 @@ def test_a_vector_environment_that_cannot_repeat_actions_is_refused():
 
 def test_bounds_come_from_the_user_or_else_from_the_demonstrations():
     spec, shown = point(mode="unbounded"), np.array([[-3.0, 1.0], [7.0, 2.0]])
-    np.testing.assert_allclose(bounded(spec, shown).action_bounds, [[-4, 0.9], [8, 2.1]])
+    (env := make_env(spec)).bound(shown)
+    np.testing.assert_allclose(env.env_spec.action_bounds, [[-4, 0.9], [8, 2.1]])
     own = replace(spec, action_bounds=(-2, [2, 5]))
-    assert bounded(own, shown) == own and make_env(own).spaces.high == (2, 5)
+    (env := make_env(own)).bound(shown)
+    assert env.env_spec == own and make_env(own).spaces.high == (2, 5)
     with pytest.raises(InputError, match="has 2 actions"):
         make_env(replace(spec, action_bounds=([0, 0, 0], 1)))
 

@@ -7,18 +7,9 @@ from typing import TYPE_CHECKING, Any
 from copt.envs.spec import EnvSpec
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from copt.envs.flat import FlatEnv
 
-__all__ = [
-    "EnvSpec",
-    "bounded",
-    "differences",
-    "fingerprint",
-    "make_env",
-    "reports_success",
-]
+__all__ = ["EnvSpec", "differences", "fingerprint", "make_env", "reports_success"]
 
 
 def make_env(spec: EnvSpec | str, *, rewards: bool = True, render: bool = False) -> FlatEnv:
@@ -30,13 +21,6 @@ def make_env(spec: EnvSpec | str, *, rewards: bool = True, render: bool = False)
     from copt.envs.simulators import flat_envs
 
     return flat_envs(EnvSpec(spec) if isinstance(spec, str) else spec, rewards=rewards, render=render)[0]
-
-
-def bounded(spec: EnvSpec, actions: np.ndarray) -> EnvSpec:
-    """`spec`, with any action bounds that its environment lacks taken from the demonstrated `actions`."""
-    with make_env(spec) as env:
-        env.bound(actions)
-        return env.env_spec
 
 
 def fingerprint(spec: EnvSpec) -> dict[str, Any]:
