@@ -2,10 +2,7 @@
 
 import re
 from collections.abc import Collection
-from functools import lru_cache
 from pathlib import Path
-
-import numpy as np
 
 from copt.core.policy import Policy
 from copt.demos.dataset import Demos
@@ -36,13 +33,6 @@ def film_run(camera: Camera, folder: Path, run: RunResult, *, suffix: str = ".gi
         raise InputError(f"Filming this policy would import {spec.id!r}. If you trust it, name it with --env.")
     name = re.sub(r"[^\w.=,+-]", "_", run.name or Path(str(run.policy)).name)
     path = folder / "videos" / f"{name}{suffix}"
-    demo = _first_states(folder / run.demos, run.demos_hash) if run.demos else None
+    demo = Demos.load(folder / run.demos).episodes[0].state if run.demos and (folder / run.demos).is_file() else None
     camera.film(policy.act, spec, path, label=f"{run.method}, seed {run.seed}", demo=demo)
     return path
-
-
-@lru_cache(8)
-def _first_states(path: Path, digest: str | None) -> np.ndarray | None:
-    """Cached by the digest too, as a later experiment may put other demonstrations at the same path."""
-    states = Demos.load(path).episodes[0].state if path.is_file() else None
-    return None if states is None else states.copy()
