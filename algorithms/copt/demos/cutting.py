@@ -39,13 +39,11 @@ class _Steps(Rows):
             self.notes.append(f"Cut {count} more time(s), where {reason}.")
 
 
-def cut(rows: Rows) -> Episodes:
-    """Cut `rows` into episodes. No observation is paired with one across a reset, padding or dropped frames."""
-    return cut_with_success(rows)[0]
+def cut(rows: Rows) -> tuple[Episodes, np.ndarray | None]:
+    """Cut `rows` into episodes. No observation is paired with one across a reset, padding or dropped frames.
 
-
-def cut_with_success(rows: Rows) -> tuple[Episodes, np.ndarray | None]:
-    """`cut`, and for each episode the share of its attempt's rows that the file flags as a success."""
+    Also returns, for each episode, the share of its attempt's rows that the file flags as a success.
+    """
     steps = _marked(rows)
     _drop_padding(steps)
     for name in steps.per_episode & steps.flags().keys():

@@ -36,7 +36,7 @@ def test_any_one_marker_finds_the_episodes(steps, marker, final):
         marker = "episode"  # a count that stands still is not a reset
     given = {marker: (markers | {"lengths": np.array(steps)})[marker]}
     stored = numbered(steps).episodes.obs if final and marker != "next_obs" else obs
-    demos = Demos(cut(Rows(obs=stored, action=obs, **given)))
+    demos = Demos(cut(Rows(obs=stored, action=obs, **given))[0])
     assert demos.episodes.steps.tolist() == steps
     transitions = demos.transitions()
     assert len(transitions.obs) == sum(steps) - (0 if final or marker == "next_obs" else len(steps))
@@ -49,7 +49,7 @@ def test_shuffled_rows_find_their_episode_and_place(steps, random):
     pairs = [(i, t) for i, count in enumerate(steps) for t in range(count)]
     episode, step = np.array(random.sample(pairs, len(pairs))).T
     obs = (100.0 * episode + step)[:, None]
-    transitions = Demos(cut(Rows(obs=obs, action=obs, episode=episode, step=step))).transitions()
+    transitions = Demos(cut(Rows(obs=obs, action=obs, episode=episode, step=step))[0]).transitions()
     assert len(transitions.obs) == sum(steps) - len(steps)
     np.testing.assert_array_equal(transitions.next_obs, transitions.obs + 1)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from copt.demos.cutting import cut_with_success
+from copt.demos.cutting import cut
 from copt.demos.dataset import Demos, Episodes, end_to_end
 from copt.demos.limits import explained
 from copt.demos.options import ReadOptions
@@ -32,7 +32,7 @@ class Recording(NamedTuple):
     @classmethod
     def cut(cls, source: object, rows: Rows, format: str, options: ReadOptions) -> "Recording":
         """Cut a file's rows into episodes."""
-        episodes, success = cut_with_success(rows)
+        episodes, success = cut(rows)
         names: dict[str, Any] = {"parts": rows.parts, "images": rows.images, "ordered": bool(options.obs)}
         demos = Demos(episodes, format, notes=rows.notes, **names)
         return cls(source, demos, rows.action_parts, success, "success" in rows.per_episode or bool(options.success))
