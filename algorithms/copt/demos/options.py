@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from itertools import groupby
 from typing import Any
 
@@ -65,11 +65,6 @@ class ReadOptions:
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}.")
         if self.first_axis not in (None, "episode", "step"):
             raise InputError(f"first_axis must be `episode` or `step`, not {self.first_axis!r}.")
-
-    def without(self, name: str) -> "ReadOptions":
-        """These options, with one of them unset."""
-        unset: dict[str, Any] = {name: None}
-        return replace(self, **unset)
 
 
 def order_text(order: Sequence[int]) -> str:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,7 +89,7 @@ def _filled(values: np.ndarray) -> np.ndarray:
 
 def _aligned(signals: Mapping[str, Signal], options: ReadOptions) -> Rows:
     """A step is a command with the latest state at or before it. Further commands on the same state are dropped."""
-    options = options.without("time")
+    options = replace(options, time=None)
     roles = assign_roles(signals, options)
     sampled = [*roles["obs"], *roles["action"], *roles.get("episode", ())]
     summed = [name for role in ("reward", "success", *FLAGS) for name in roles.get(role, ())]
@@ -109,7 +110,7 @@ def _aligned(signals: Mapping[str, Signal], options: ReadOptions) -> Rows:
         step = np.searchsorted(times, series[name].times, side="right")
         table[name] = np.bincount(step, series[name].values.ravel(), len(times) + 1)[1:]
     rows = gather(
-        Columns({name: table[name] for name in signals if name in table}), options.without("step"), by_episode=False
+        Columns({name: table[name] for name in signals if name in table}), replace(options, step=None), by_episode=False
     )
     rows.time = times
     rows.notes.append(
