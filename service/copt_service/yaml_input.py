@@ -78,8 +78,8 @@ def _parse(source: str | bytes) -> Any:
     return yaml.load(source, _Loader)
 
 
-def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(files("copt_configs"))).glob("*.yaml"))}
+def presets(folder: str = "") -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(str(files("copt_configs")), folder).glob("*.yaml"))}
 
 
 def find_file(source: str | Path) -> Path:

@@ -9,11 +9,12 @@ from copt.exact.tabular import run_tabular
 from copt_service.cli import main
 from copt_service.theory.curves import Curve, log_log_slope
 from copt_service.theory.plot import plot
-from copt_service.theory.sweep import load_sweep, presets
+from copt_service.theory.sweep import load_sweep
 from copt_service.tracking import open_client
+from copt_service.yaml_input import presets
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", presets("theory"))
 def test_every_preset_loads(name):
     sweep = load_sweep(name, ["draws=2"])
     assert sweep.name == name

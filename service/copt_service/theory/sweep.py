@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.resources import files
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from copt.errors import InputError, unknown
 from copt_service.theory.study import Study
-from copt_service.yaml_input import Lowered, Section, apply_overrides, distinct, listed, read_yaml, validated
+from copt_service.yaml_input import Lowered, Section, apply_overrides, distinct, listed, presets, read_yaml, validated
 
 MAX_POINTS = 256
 
@@ -37,17 +36,13 @@ class Sweep:
     studies: list[Study]
 
 
-def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(files("copt_configs")), "theory").glob("*.yaml"))}
-
-
 def load_sweep(file_or_preset: str, overrides: Sequence[str] = ()) -> Sweep:
     """Read and check a sweep, down to opening each of its MDPs."""
     path = Path(file_or_preset)
     if not path.is_file() and not path.suffix:
-        if file_or_preset not in presets():
-            raise unknown("file or preset", file_or_preset, presets())
-        path = presets()[file_or_preset]
+        if file_or_preset not in presets("theory"):
+            raise unknown("file or preset", file_or_preset, presets("theory"))
+        path = presets("theory")[file_or_preset]
     data = {"name": path.stem} | read_yaml(path)
     if "mdp" in data:  # in the file, paths start from the file; in an override, from the current folder
         data["mdp"] = [_anchored(mdp, path.parent) for mdp in listed(data["mdp"])]
