@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from copt.core.draws import Draws, derive_seed
-from copt.core.kernels import Kernel, can_compile
-
-__all__ = ["Batches", "Block", "Loop", "can_compile", "fast_maths"]
+from copt.core.kernels import Kernel
 
 BLOCKS_PER_DRAW = 32
 

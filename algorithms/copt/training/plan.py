@@ -10,9 +10,9 @@ import torch
 
 from copt.core.agent import Agent, Replica, Run, Weights
 from copt.core.batch import Rows
+from copt.core.kernels import can_compile
 from copt.core.networks import Architecture
 from copt.core.policy import Policy
-from copt.core.programs import can_compile
 from copt.core.steps import Networks
 from copt.demos.dataset import Demos, spans
 from copt.envs import EnvSpec
