@@ -16,7 +16,7 @@ from copt.methods import build_method, hyperparameters
 from copt.methods.tasks import decision, for_task
 from copt.training.parallel import build_for_envs
 from copt.training.plan import Plan, Run
-from copt_service.experiment import Experiment
+from copt_service.experiment_keys import Experiment
 from copt_service.output import DistinctNames, readable
 from copt_service.results import RunEntry
 from copt_service.tuning.prints import first_lines_only

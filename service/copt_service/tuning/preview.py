@@ -15,7 +15,7 @@ from copt.local import trainer_for
 from copt.methods import build_method
 from copt.training.plan import Plan, Run
 from copt_service.display import MOST_ROWS, counted, describe_settings, duration, table
-from copt_service.experiment import Experiment
+from copt_service.experiment_keys import Experiment
 from copt_service.tuning.plan import Launch, expert_experiments, planned
 from copt_service.tuning.prints import first_lines_only
 from copt_service.tuning.resources import fits

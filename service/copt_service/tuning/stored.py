@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from copt import migrations
 from copt.redaction import masked, secrets_in
 from copt_service import credentials
-from copt_service.experiment import Experiment
+from copt_service.experiment_keys import Experiment
 from copt_service.output import file_safe, write_json
 from copt_service.tuning.resources import Layout
 from copt_service.tuning.storage import Folder, Store, open_store

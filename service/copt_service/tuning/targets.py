@@ -6,7 +6,7 @@ from copt.envs import reports_success
 from copt.errors import InputError
 from copt.rollout.play import play
 from copt.scores import LENGTH_TOLERANCE
-from copt_service.experiment import Experiment, Stop
+from copt_service.experiment_keys import Experiment, Stop
 from copt_service.scoring import unlike_lengths
 from copt_service.tuning.tasks import Prepared
 

@@ -18,7 +18,7 @@ from copt.methods.tasks import TaskTraits
 from copt.scores import LENGTH_TOLERANCE
 from copt.spaces import Spaces
 from copt.training.plan import rows_of
-from copt_service.experiment import Task
+from copt_service.experiment_keys import Task
 
 _POLICY_FILES = ("policy.json", "policy.safetensors", "reward.json", "reward.safetensors")
 

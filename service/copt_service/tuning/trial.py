@@ -24,7 +24,7 @@ from copt.envs.failures import Failure, describe
 from copt.errors import InputError
 from copt.methods import build_method
 from copt.redaction import redact, remember
-from copt_service.experiment import Checkpointing, Resources
+from copt_service.experiment_keys import Checkpointing, Resources
 from copt_service.tuning.checkpoints import Checkpoints
 from copt_service.tuning.prints import Capture
 from copt_service.tuning.storage import Folder

@@ -1,0 +1,310 @@
+"""The keys of an experiment file, with their defaults and the checks on their values."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from copt.demos.options import ReadOptions
+from copt.envs import EnvSpec
+from copt.errors import InputError, unknown
+from copt.training.budget import default_env_steps
+from copt_service.output import DistinctNames, readable
+from copt_service.search_settings import Search
+from copt_service.yaml_input import (
+    Count,
+    Lowered,
+    Section,
+    Seeds,
+    Whole,
+    describe,
+    distinct,
+    key_form,
+    listed,
+    respelt,
+)
+
+MAX_WORKERS = 10_000
+
+
+def _method_name(name: str) -> str:
+    return name if ":" in name else key_form(name).replace("_", "-")
+
+
+def _hyperparameters(values: dict[str, Any]) -> dict[str, Any]:
+    """A key above a mapping names a method; any other is a hyperparameter."""
+    shared = respelt({key: value for key, value in values.items() if not isinstance(value, dict)})
+    return shared | {_method_name(key): respelt(value) for key, value in values.items() if isinstance(value, dict)}
+
+
+def _auto(value: Any) -> Any:
+    return None if isinstance(value, str) and value.lower() == "auto" else value
+
+
+Auto = BeforeValidator(_auto)
+Text = Annotated[str, Field(min_length=1, max_length=200)]
+Positive = Annotated[float, Field(gt=0)]
+Cores = Annotated[float, Field(ge=0.01, le=MAX_WORKERS)]
+Workers = Annotated[Whole, Field(le=MAX_WORKERS)]
+Episodes = Annotated[Count, Field(le=MAX_WORKERS)]
+MethodName = Annotated[Text, AfterValidator(_method_name)]
+Hyperparameters = Annotated[dict[str, JsonValue], AfterValidator(_hyperparameters)]
+Counts = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed), AfterValidator(distinct)]
+
+
+class Env(Section):
+    """An environment and how it is observed."""
+
+    id: Text
+    name: Text | None = None
+    """What results and `{task}` call it. Needed only where two environments have the same id."""
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    action_repeat: Count = 1
+    obs_keys: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
+    max_episode_steps: Count | None = None
+    success: Text | None = None
+    """The `info` key that reports success. By default `success` or `is_success`, if present."""
+    action_bounds: tuple[float | list[float], float | list[float]] | None = None
+    """[low, high], for actions that the environment leaves unbounded. By default they come from the demonstrations."""
+
+    @classmethod
+    def from_shorthand(cls, value: Any) -> Any:
+        return {"id": value} if isinstance(value, str) else value
+
+    @property
+    def spec(self) -> EnvSpec:
+        return EnvSpec(**self.model_dump(exclude={"name"}))
+
+    @property
+    def task(self) -> str:
+        return self.name or self.spec.task
+
+
+class Expert(Section):
+    """Train on the true reward first, and record the demonstrations from the best seed's last policy."""
+
+    env_steps: Count
+    episodes: Episodes = 10
+    method: MethodName = "expert"
+    seeds: Seeds = Field(default_factory=lambda: [0])
+    hyperparameters: Hyperparameters = Field(default_factory=dict)
+
+
+class DemoSource(Section):
+    """Files with their `ReadOptions`, an expert to train, or neither: the bundled expert."""
+
+    model_config = ConfigDict(extra="allow")
+    path: str | Annotated[list[str], Field(min_length=1)] | None = None
+    expert: Expert | None = None
+
+    @classmethod
+    def from_shorthand(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | list) else value
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _plain_paths(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            if not value or not all(path and isinstance(path, str) for path in value):
+                raise InputError("list one path or more. Read options go beside `path`, and hold for every file")
+            distinct(value)
+        return value
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if self.path and isinstance(self.path, str) else list(self.path or [])
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        known = [option.name for option in fields(ReadOptions)]
+        for key in self.model_extra or {}:
+            if key not in known:
+                raise unknown("key", key, [*known, "path", "expert"])
+        if self.path and self.expert:
+            raise InputError("give either a path or an expert to train, not both")
+        if self.model_extra and not self.path:
+            raise InputError(f"{', '.join(self.model_extra)} says how to read a file, but there is no path. Add one")
+        self.read_options()
+        return self
+
+    def read_options(self) -> ReadOptions:
+        try:
+            return TypeAdapter(ReadOptions).validate_python(self.model_extra or {})
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+
+
+class TaskValues(Section):
+    """One task's exceptions to the experiment's values."""
+
+    env_steps: Whole | None = None
+    num_demos: Counts | None = None
+    demos: DemoSource | None = None
+    init: str | None = None
+
+    @field_validator("demos", mode="before")
+    @classmethod
+    def _null_is_the_bundled_expert(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @model_serializer(mode="wrap")
+    def _only_exceptions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None}
+
+
+class Stop(Section):
+    """End a run, as finished, once it is confirmed to be this good."""
+
+    success_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    score: float | None = None
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if (self.success_rate is None) == (self.score is None):
+            raise InputError("give one of success_rate and score, as in `stop: {success_rate: 0.9}`")
+        return self
+
+
+class EvaluationSettings(Section):
+    """How often and how thoroughly policies are evaluated."""
+
+    every: Annotated[Count | None, Auto] = None
+    episodes: Episodes = 10
+    runners: Annotated[Workers | None, Auto] = None
+
+
+class Resources(Section):
+    """What one trial takes. None means "choose to fit the machine"."""
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], Lowered] = "auto"
+    cpus: Annotated[Cores | None, Auto] = None
+    gpus: Annotated[Annotated[float, Field(ge=0)] | None, Auto] = None
+    gpu_memory_gb: Annotated[Positive | None, Auto] = None
+    runners: Annotated[Workers | None, Auto] = None
+    envs_per_runner: Episodes = 1
+    cpus_per_runner: Annotated[Cores | None, Auto] = None
+    learners: Workers = 0
+    cpus_per_learner: Annotated[Cores | None, Auto] = None
+    compile: Annotated[bool | None, Auto] = None
+    max_concurrent: Annotated[Count | None, Auto] = None
+    retries: Whole = 3
+    wait_s: Annotated[Positive | None, Auto] = None
+    stall_s: Positive = 900.0
+
+    @model_validator(mode="after")
+    def _consistent_gpus(self) -> Self:
+        if self.gpus is not None and self.gpus > 1:
+            raise InputError(f"a learner uses at most one GPU, not {self.gpus:g}. For more, set resources.learners")
+        if self.gpus is not None and self.device == ("cpu" if self.gpus else "cuda"):
+            raise InputError(f"gpus={self.gpus:g} contradicts device={self.device}. Remove one")
+        return self
+
+
+class Checkpointing(Section):
+    """Where and how often trials save their state."""
+
+    path: str | None = None
+    every_s: Annotated[Annotated[float, Field(ge=0)] | None, Auto] = None
+    keep: Whole = 2
+    allow_changed_env: bool = Field(default=False, exclude=True)
+    """Resume although the environment behaves differently. It is not stored, so it holds for one command."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One environment with the values that hold for it."""
+
+    name: str
+    label: str
+    """`env` in results.json."""
+    spec: EnvSpec
+    demos: DemoSource
+    num_demos: list[int] | None
+    env_steps: int
+    stem: str
+    """Its name in file names, which no other task of the experiment has."""
+    init: str | None = None
+    """The folder of the policy that its runs start from."""
+
+
+class Experiment(Section):
+    """An experiment file after its overrides."""
+
+    name: Text = "experiment"
+    env: Annotated[list[Env], Field(min_length=1), BeforeValidator(listed)]
+    demos: DemoSource = DemoSource()
+    num_demos: Counts | None = None
+    method: Annotated[list[MethodName], Field(min_length=1), BeforeValidator(listed), AfterValidator(distinct)] = Field(
+        default_factory=lambda: ["copt-ail"]
+    )
+    seeds: Seeds = Field(default_factory=lambda: [0])
+    env_steps: Whole = default_env_steps(1)
+    pretrain_steps: Whole | None = None
+    init: str | None = None
+    stop: Stop | None = None
+    hyperparameters: Hyperparameters = Field(default_factory=dict)
+    tasks: dict[str, TaskValues] = Field(default_factory=dict)
+    search: Search | None = None
+    stack: Annotated[bool | Count | None, Auto] = None
+    evaluation: EvaluationSettings = EvaluationSettings()
+    resources: Resources = Resources()
+    checkpoints: Checkpointing = Checkpointing()
+    report: bool = True
+    video: bool = True
+    code: str | None = None
+    """The folder that holds the user's own modules."""
+
+    @model_validator(mode="after")
+    def _budget_for_many_envs(self) -> Self:
+        if "env_steps" not in self.model_fields_set:
+            self.env_steps = default_env_steps(self.resources.envs_per_runner)
+        return self
+
+    @model_validator(mode="after")
+    def _match_tasks(self) -> Self:
+        names: dict[str, str] = {}
+        for env in self.env:
+            if names.keys() & (own := {env.task.lower(), (env.name or env.id).lower()}):
+                raise InputError(
+                    f"env: two environments are called {env.task!r}, apart from letter case. "
+                    "Remove one, or give it a `name`"
+                )
+            names |= dict.fromkeys(own, env.task)
+        names = {env.id.lower(): env.task for env in self.env} | names
+        for key in self.tasks:
+            if key.lower() not in names:
+                raise InputError(f"tasks: {unknown('task', key, [env.task for env in self.env])}")
+        self.tasks = {names[key.lower()]: values for key, values in self.tasks.items()}
+        return self
+
+    @property
+    def stop_rule(self) -> dict[str, float] | None:
+        """`stop` as the trainer and results.json have it."""
+        return self.stop.model_dump(exclude_none=True) if self.stop else None
+
+    def each_task(self) -> list[Task]:
+        """One task for each environment, with its exceptions applied and `{task}` filled in."""
+        tasks, stems = [], DistinctNames()
+        for env in self.env:
+            own = self.tasks.get(env.task, TaskValues())
+            demos = own.demos or self.demos
+            if paths := [path.replace("{task}", env.task) for path in demos.paths]:
+                demos = demos.model_copy(update={"path": paths if len(paths) > 1 else paths[0]})
+            init = (own.init or self.init or "").replace("{task}", env.task) or None
+            env_steps = self.env_steps if own.env_steps is None else own.env_steps
+            counts = own.num_demos or self.num_demos
+            stem = stems.claim(readable(env.task))
+            tasks.append(Task(env.task, env.name or env.id, env.spec, demos, counts, env_steps, stem, init))
+        return tasks
