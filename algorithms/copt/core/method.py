@@ -1,84 +1,45 @@
 """The method that all others derive from: soft actor-critic on whatever `reward` returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import log, pi
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from copt.core.actions import tracked_columns
-from copt.core.batch import Batch, Rows
+from copt.core.batch import Batch
 from copt.core.distributions import Distribution
-from copt.core.encoder import EncoderSettings
-from copt.core.features import meeting_columns, wrapping_columns
-from copt.core.heads import HeadSettings, MixtureHead, NoisyHead
-from copt.core.hyperparameters import (
-    ActorSettings,
-    CloningSettings,
-    CriticSettings,
-    InteractionSettings,
-    NetworkSettings,
-)
-from copt.core.layers import initialise
+from copt.core.heads import MixtureHead, NoisyHead
 from copt.core.losses import (
     PerRun,
-    discounted_steps,
     masked_mean,
     mixture_loss,
-    n_step_return,
     per_row,
-    sample_delay,
     squared_error,
     td_loss,
 )
-from copt.core.networks import Architecture, Constant, Critic
+from copt.core.method_batches import MethodBatches
+from copt.core.method_networks import hyperparameters_of
 from copt.core.optimisers import Rule, track
 from copt.core.settings import used
 from copt.core.steps import Context, Networks, Phase, Step
 from copt.errors import InputError
 from copt.spaces import Spaces
 
-_SET_BY = {
-    "width": "policy_width",
-    "depth": "policy_depth",
-    "modes": "policy_modes",
-    "head": "policy_head",
-    "trunk": "policy_trunk",
-    "layer_norm": "layer_norm",
-    "compress": "scale_inputs",
-    "absorbing": "absorbing",
-    "history": "history",
-    "chunk": "chunk",
-}
-"""The hyperparameter behind each field of an `Architecture`."""
+__all__ = ["Method", "hyperparameters_of"]
+
 MIXTURE_SCALE = 0.1
 """Proposals within about this share of the actions' spread share the credit for an action."""
-FOR_EVER = 1e7
-"""Steps after which nothing is left under any allowed discount."""
-
-
-def hyperparameters_of(architecture: Architecture) -> dict[str, Any]:
-    """The hyperparameters that give a policy this network."""
-    fields = {key: getattr(architecture, field) for field, key in _SET_BY.items()}
-    return fields | {"relative_actions": bool(architecture.anchors)}
-
-
-def _layout(spaces: Spaces) -> str:
-    parts = ", ".join(f"{part.name} ({part.width})" for part in spaces.parts if part.name)
-    actions = f"from {spaces.low} to {spaces.high}" if spaces.low else f"of {spaces.choices or spaces.branches} choices"
-    return f"the observations {parts or f'of {spaces.obs_dim} values'} and actions {actions}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method(
-    InteractionSettings, ActorSettings, CriticSettings, CloningSettings, HeadSettings, EncoderSettings, NetworkSettings
-):
-    """Override what differs. The agent runs the declared steps and never asks which method it has."""
+class Method(MethodBatches):
+    """Override what differs. The agent runs the declared steps and never asks which method it has.
 
-    needs_demos: ClassVar[bool] = True
-    """False only for a method that is given the true reward instead."""
+    It inherits how networks are built from `MethodNetworks`, and how batches are labelled from `MethodBatches`.
+    """
+
     reward_networks: ClassVar[tuple[str, ...]] = ()
     """The networks that `reward` reads, if it is a function of (s, a, s') that is worth saving."""
 
@@ -127,77 +88,6 @@ class Method(
         weights = 6 * (self.critics + 4) * width * (width + ends)
         return 4 * (rows + weights + 40 * (self.critics + self.n_step) * self.batch_size * width)
 
-    # Networks
-
-    def architecture(self, spaces: Spaces, demos: Rows | None = None) -> Architecture:
-        """The networks' shapes. What is chosen from the demonstrations is left out if there are none."""
-        anchors = tracked_columns(demos.obs, demos.action) if self.relative_actions and demos else ()
-        if anchors and max(anchors) < 0:
-            raise InputError(
-                "relative_actions is for actions that are target positions, but no action in the demonstrations stays "
-                "near any column of the observation in the same units. Switch it off, or observe the position too."
-            )
-        return Architecture(
-            spaces=spaces,
-            width=self.policy_width or self.width,
-            depth=self.policy_depth,
-            modes=self.policy_modes,
-            head=self.policy_head,
-            trunk=self.policy_trunk,
-            layer_norm=self.layer_norm,
-            compress=self.scale_inputs,
-            absorbing=self.absorbing and spaces.terminates,
-            history=self.history,
-            chunk=self.chunk,
-            anchors=anchors,
-            differences=meeting_columns(demos) if self.derived_inputs and demos else (),
-            angles=wrapping_columns(demos) if self.derived_inputs and demos else (),
-        )
-
-    def architecture_from(self, saved: Architecture, spaces: Spaces) -> Architecture:
-        """A saved policy's architecture, for a run that starts from it. Settings that contradict it are refused."""
-        theirs = replace(saved.spaces, parts=saved.spaces.parts or spaces.parts, terminates=spaces.terminates)
-        if _layout(theirs) != _layout(spaces):
-            raise InputError(
-                f"The policy to start from was made for {_layout(theirs)}, but the environment has {_layout(spaces)}."
-            )
-        own = self.architecture(spaces)
-        ours = hyperparameters_of(own) | {"relative_actions": self.relative_actions}
-        needed = {key: value for key, value in hyperparameters_of(saved).items() if value != ours[key]}
-        if not spaces.terminates:  # the flag is an input that stays 0
-            needed.pop("absorbing", None)
-        if needed:
-            settings = " ".join(f"hyperparameters.{key}={str(value).lower()}" for key, value in needed.items())
-            raise InputError(f"The policy to start from has another network than this run would. Set {settings}.")
-        return replace(saved, spaces=spaces)
-
-    def critic(self, runs: int, architecture: Architecture) -> nn.Module:
-        """A critic network, of which the target is a second one."""
-        return Critic(runs, architecture, width=self.width, heads=self.critics, normed=2 * self.layer_norm)
-
-    def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
-        """Every network of the method, by the name under which `ctx.nets` has it."""
-        nets = {"policy": architecture.actor(runs), "critic": self.critic(runs, architecture)}
-        if used(self.tau):
-            nets["target"] = self.critic(runs, architecture)
-        if used(self.average_rate):
-            nets["average"] = architecture.actor(runs)
-        if used(self.anchor_weight):
-            nets["clone"] = architecture.actor(runs)
-        if self.learn_alpha:
-            nets["log_alpha"] = Constant(runs)
-        return nets
-
-    def build(self, architecture: Architecture, seeds: list[int]) -> Networks:
-        """The `networks` of a stack, with each run's first weights drawn from its seed."""
-        networks = self.networks(len(seeds), architecture)
-        for name, network in networks.items():
-            copy_of = {"target": "critic", "average": "policy"}
-            initialise(network, copy_of.get(name, name), seeds, orthogonal=self.orthogonal)
-            if isinstance(network, NoisyHead):
-                network.std.fill_(self.action_noise)
-        return Networks(architecture, networks)
-
     # Pretraining
 
     def cloning_loss(self, ctx: Context, batch: Batch) -> Tensor:
@@ -244,86 +134,6 @@ class Method(
         return [
             Phase([Step("cloning", loss, {"policy": rule}, on_batch=False)], self.pretrain_steps, self.after_cloning)
         ]
-
-    # Batches
-
-    def reward(self, nets: Networks, batch: Batch) -> Tensor | None:
-        """The reward of each row, computed when the row is drawn; None if the critic's loss needs none."""
-        return None
-
-    @property
-    def reward_rows(self) -> int:
-        """Rows from each side in one step of the reward."""
-        return self.reward_batch or self.batch_size
-
-    def share_of_expert(self, ctx: Context) -> PerRun:
-        """The share of the critic's next batch that comes from the demonstrations."""
-        return self.expert_share
-
-    def draw(self, ctx: Context, batches: int) -> Batch:
-        """Rows for several updates at once, [runs, batches·B], each batch with its ⌊share·B⌋ expert rows first."""
-        replay, uniform = ctx.replay, ctx.rng.uniform(batches * self.batch_size)
-        place = torch.arange(uniform.shape[1], device=uniform.device) % self.batch_size
-        from_expert = place + 1 <= per_row(self.share_of_expert(ctx)) * self.batch_size + 1e-3
-        expert = replay.expert_index(uniform)
-        if used(self.early_bias) and self.needs_demos:
-            expert = replay.early_index(expert, ctx.rng.uniform(uniform.shape[1]), self.early_bias)
-        return self.label(ctx, torch.where(from_expert, expert, replay.policy_index(uniform)))
-
-    @property
-    def span(self) -> int:
-        """The steps in the critic's window: a chunk is played to its end before the policy is asked again."""
-        return max(self.n_step, self.chunk)
-
-    def label(self, ctx: Context, index: Tensor) -> Batch:
-        """The windows of `span` steps that start at `index`, under the current reward."""
-        batch, gamma = ctx.replay.read(index, self.span), per_row(self.gamma)
-        length = batch.steps
-        if self.hold_ends:
-            length = torch.where(ctx.replay.reaches_end(index, self.span), FOR_EVER, length)
-        reward = self.window_reward(ctx, index, length)
-        discount = batch.discount * gamma**length
-        if reward is not None and used(self.task_weight):
-            reward = reward + per_row(self.task_weight) * self.stored_reward(ctx, index, length)
-        if reward is None:
-            reward = torch.zeros_like(discount)
-        else:  # the absorbing state pays for ever, which needs no bootstrapping
-            reward = ctx.nets.unless_absorbed(batch.obs, reward, reward / (1 - gamma))
-            discount = ctx.nets.unless_absorbed(batch.obs, discount, 0.0)
-        return batch._replace(reward=reward, discount=discount)
-
-    def stored_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor:
-        """The discounted sum of the environment's own signal over the `length` steps from `index` on."""
-        rewards = ctx.replay.stored(ctx.replay.onward(index, self.span)).reward
-        total = n_step_return(rewards, length, self.gamma)
-        if not self.hold_ends:
-            return total
-        beyond = discounted_steps(length, self.gamma) - discounted_steps(length.clamp(max=self.span), self.gamma)
-        return total + beyond * rewards[..., -1]
-
-    def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> Tensor | None:
-        """The discounted reward of the `length` steps from `index` on, estimated without bias from one of them.
-
-        Labelling every step would cost n times as much, and neighbouring rewards are alike. A chunk's reward is paid
-        on each of its steps, and the window's last step stands for any beyond it.
-        """
-        if self.span == 1 and not self.hold_ends:
-            return self.reward(ctx.nets, ctx.replay[index])
-        if self.span == self.chunk and not self.hold_ends:
-            weight = discounted_steps(length, self.gamma)
-        else:
-            delay, weight = sample_delay(ctx.rng.uniform(index.shape[1]), length, self.gamma)
-            place = (delay // self.chunk * self.chunk).clamp(max=self.span - 1)
-            index = ctx.replay.onward(index, self.span).gather(-1, place[..., None])[..., 0]
-        reward = self.reward(ctx.nets, ctx.replay[index])
-        return None if reward is None else weight * reward
-
-    def per_step(self, total: Tensor, batch: Batch) -> Tensor:
-        """A discounted sum over each window, [runs, B] or [runs, heads, B], as the constant that would add up to it."""
-        if self.span == 1:
-            return total
-        weight = discounted_steps(batch.steps, self.gamma)
-        return total / (weight[:, None] if total.ndim == 3 else weight)
 
     # Soft actor-critic
 
