@@ -18,6 +18,11 @@ MAX_ENTRIES = 50_000_000  # of any one array, such as the kernel: 400 MB
 MAX_TABLE = 2_000_000  # H·S·A; a run holds some thirty arrays of this size
 TOLERANCE = 1e-5  # lets float32 tables through; rows are then normalised again
 
+# For a matrix product BLAS repacks the kernel, which costs about as much as four products with a vector. A narrower
+# stack is multiplied vector by vector, on one block of the kernel at a time, which stays in the cache meanwhile.
+WIDE_STACK = 4
+CACHE_BYTES = 384 * 1024
+
 
 @dataclass(frozen=True, eq=False)
 class Mdp:
@@ -70,7 +75,7 @@ class Mdp:
     def expected(self, h: int, next_value: np.ndarray) -> np.ndarray:
         """(P_h V)(s, a) = Σ_s' P_h(s'|s, a) V(s'). Shapes: [..., S] -> [..., S, A]."""
         _, states, actions = self.shape
-        flat = next_value.reshape(-1, states) @ self.kernel[h].reshape(-1, states).T
+        flat = _pull(self.kernel[h].reshape(-1, states), next_value.reshape(-1, states))
         return flat.reshape(*next_value.shape, actions)
 
     def q_values(self, policy: np.ndarray, reward: np.ndarray) -> np.ndarray:
@@ -86,7 +91,7 @@ class Mdp:
         occupancy = np.array(policy, dtype=float, order="C").reshape(-1, *self.shape)
         occupancy[:, 0] *= self.start[:, None]
         for h in range(self.horizon - 1):
-            reached = occupancy[:, h].reshape(-1, states * actions) @ self.kernel[h].reshape(-1, states)
+            reached = _push(self.kernel[h].reshape(-1, states), occupancy[:, h].reshape(-1, states * actions))
             occupancy[:, h + 1] *= reached[..., None]
         return occupancy.reshape(policy.shape)
 
@@ -134,6 +139,25 @@ class Mdp:
     def sample_demos(self, episodes: int, draws: int, rng: np.random.Generator) -> np.ndarray:
         """The counts n_h(s, a) [draws, H, S, A] of `episodes` expert episodes."""
         return np.stack([moves.sum(-1) for moves in self.sample_moves(self.expert, episodes, draws, rng)], axis=1)
+
+
+def _pull(kernel: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """values @ kernel.T."""
+    if len(values) >= WIDE_STACK:
+        return values @ kernel.T
+    return np.concatenate([values[:, None] @ kernel[rows].T for rows in _blocks(kernel)], axis=-1)[:, 0]
+
+
+def _push(kernel: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    """masses @ kernel."""
+    if len(masses) >= WIDE_STACK:
+        return masses @ kernel
+    return np.sum([masses[:, None, rows] @ kernel[rows] for rows in _blocks(kernel)], axis=0)[:, 0]
+
+
+def _blocks(kernel: np.ndarray) -> list[slice]:
+    size = max(1, CACHE_BYTES // kernel[0].nbytes)
+    return [slice(first, first + size) for first in range(0, len(kernel), size)]
 
 
 def total(table: np.ndarray) -> np.ndarray:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,12 +29,20 @@ def finish_experiment(out_dir: Path, tracker: Tracker, key: Callable[[str], str]
 
     `key` gives the tracker's key for a run's name.
     """
-    _report(out_dir, tracker)
-    if videos:
+    stop = threading.Event()
+    made: dict[str, Path] = {}
+    # Filming mostly waits for the drawing process, so it overlaps with the report.
+    with ThreadPoolExecutor(1) as pool:
+        filming = pool.submit(_film, out_dir, made, stop) if videos else None
         try:
-            _film(out_dir, tracker, key)
-        except Exception as error:
-            print(f"No video: {one_line(error)}", file=sys.stderr)
+            _report(out_dir, tracker)
+            if filming and isinstance(error := filming.exception(), Exception):
+                print(f"No video: {one_line(error)}", file=sys.stderr)
+        finally:
+            stop.set()
+    # Not from the filming thread: a tracker serves one thread at a time.
+    for name, path in made.items():
+        tracker.artifact(key(name), path, "video.gif")
 
 
 def _report(out_dir: Path, tracker: Tracker) -> None:
@@ -43,20 +53,20 @@ def _report(out_dir: Path, tracker: Tracker) -> None:
         print(f"No report: {one_line(error)}", file=sys.stderr)
 
 
-def _film(out_dir: Path, tracker: Tracker, key: Callable[[str], str]) -> None:
+def _film(out_dir: Path, made: dict[str, Path], stop: threading.Event) -> None:
     runs = filming_order(read_results(out_dir).runs)
     allowance = max([VIDEO_ALLOWANCE_S, *(VIDEO_SHARE * (run.wall_s or 0) for run in runs)])
     deadline = time.monotonic() + allowance
     problems: dict[str, str] = {}
     with Camera(PREVIEW, time_limit_s=60) as camera:
         for done, run in enumerate(runs):
-            if done and time.monotonic() > deadline:
+            if stop.is_set() or (done and time.monotonic() > deadline):
                 print(f"Left {len(runs) - done} videos unmade to save time. Run: copt video {out_dir}", file=sys.stderr)
                 break
             if run.env in problems:
                 continue
             try:
-                tracker.artifact(key(run.name), film_run(camera, out_dir, run, trusted=[run.env_id]), "video.gif")
+                made[run.name] = film_run(camera, out_dir, run, trusted=[run.env_id])
             except VideoError as error:
                 problems[run.env] = str(error)
     for problem in dict.fromkeys(problems.values()):
