@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -62,7 +62,9 @@ def _mirrored(request: Request, secrets: Secrets, folder: Path) -> int:
         _patiently(mirror.take_over)
     mirror.start(_make_way)
     try:
-        status = _run(request, secrets, folder)
+        # Ray replaces its copy of the working folder when a node that shares this one's disk starts.
+        with TemporaryDirectory() as own, chdir(shutil.copytree(folder / "inputs", Path(own, "inputs"))):
+            status = _run(request, secrets, folder)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a stop that comes now must not lose the results
         sent = mirror.close(PATIENCE_AFTER_STOP_S if status == STOPPED else PATIENCE_S)
