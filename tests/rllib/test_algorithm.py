@@ -178,3 +178,12 @@ def test_two_learners_keep_the_same_weights_and_draw_different_batches(without_r
             np.testing.assert_array_equal(first[key], second[key])
     assert first["losses.critic"] != second["losses.critic"]
     algorithm.stop()
+
+
+def test_the_config_in_a_checkpoint_of_the_first_release_keeps_the_settings_that_it_ran_with():
+    state = ImitationConfig().environment("Pendulum-v1").env_runners(num_envs_per_env_runner=8).get_state()
+    del state["init"], state["stop"]
+    config = ImitationConfig.from_state(state | {"lr": 0.001, "gamma": 0.99, "hyperparameters": {"width": 16}})
+    config.validate()
+    assert config.num_envs_per_env_runner == 8
+    assert [config.hyperparameters[key] for key in ("task", "width", "updates_per_step")] == ["gait", 16, 1]

@@ -1,6 +1,7 @@
 """RLlib's configuration, carrying ours."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,11 +13,14 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import NotProvided
 
+from copt.demos.dataset import Demos
+from copt.demos.marks import mark_checked
 from copt.errors import InputError
+from copt.methods import build_method
 from copt.rllib.embedded import ensure_ray
 from copt.rllib.learner import ImitationLearner
 from copt.rllib.module import ImitationModule
-from copt.rllib.options import refuse_unsupported
+from copt.rllib.options import SUPPORTED, refuse_unsupported
 from copt.rllib.runner import ImitationRunner, env_spec
 from copt.training.parallel import build_for_envs
 from copt.training.plan import DemoSource, Plan, Run
@@ -88,6 +92,22 @@ class ImitationConfig(AlgorithmConfig):
             if name != "self" and value is not UNCHANGED:
                 setattr(self, name, value)
         return self
+
+    @classmethod
+    def from_state(cls, state: Any) -> Any:
+        """The config in an RLlib checkpoint. One from before `init` existed is given the settings that it ran with."""
+        if "init" in state:
+            return super().from_state(state)
+        kept = SUPPORTED | set(signature(cls.imitation).parameters) | {"class"}  # the rest had no effect then
+        config: Any = super().from_state({key: value for key, value in state.items() if key in kept})
+        if isinstance(old := config.demos, Demos):  # unpickled without today's fields, and used unchecked then
+            config.demos = mark_checked(Demos(old.episodes, old.format, old.action_repeat), env_spec(config))
+        if config.runs:
+            runs = [Run(replace(run.method, task="gait"), run.seed) for run in config.runs]
+            return config.imitation(runs=runs, method="copt-ail", hyperparameters={})
+        device = "cuda" if config.num_gpus_per_learner else "cpu"
+        method = build_method(config.method, {**config.hyperparameters, "task": "gait"}, device=device)
+        return config.imitation(hyperparameters=method.settings())
 
     def validate(self) -> None:
         """Refuse every option that would have no effect."""
