@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -49,6 +50,8 @@ class FlatEnv(gymnasium.Wrapper):
             _require_vector(part, spec.id)
         self.obs_widths = {key: flatdim(part) for key, part in chosen.items()}
         self._parts = tuple(x for key, part in chosen.items() for x in _leaves(part, (key,))) or tuple(_leaves(space))
+        plain = all(len(part.path) == 1 and not part.choices for part in self._parts)
+        self._plain_keys = [part.path[0] for part in self._parts] if plain else []
         self._own_actions: Any = env.action_space
         self._describe(spec)
 
@@ -113,6 +116,11 @@ class FlatEnv(gymnasium.Wrapper):
 
     def flatten(self, obs: Any, *batch: int) -> np.ndarray:
         """One observation, or a batch, as new rows. A part may come in any shape that has the declared size."""
+        if self._plain_keys and not batch:  # the usual case, which every step pays for
+            with suppress(LookupError, TypeError, ValueError):
+                row = np.concatenate([obs[key] for key in self._plain_keys], axis=None, dtype=np.float32)
+                if len(row) == self.spaces.obs_dim:
+                    return row
         try:
             columns = [part.pack(np.asarray(part.find(obs)).reshape(batch + part.shape)) for part in self._parts]
             return np.concatenate(columns, -1, dtype=np.float32)

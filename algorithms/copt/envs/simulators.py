@@ -238,12 +238,13 @@ class Simulators:
         self.spec, self.shared = spec, shared
         self._opened: list[FlatEnv] = []
 
-    def for_training(self, size: int) -> Simulator:
-        """A simulator of exactly `size` slots."""
-        envs = self._build(0, size, exact=True)
+    def for_training(self, size: int, *, rewards: bool = True) -> Simulator:
+        """A simulator of exactly `size` slots. Without `rewards`, it may save the work of computing them."""
+        rewards |= self.shared  # evaluation will use the same copy
+        envs = self._build(0, size, exact=True, rewards=rewards)
         if isinstance(adapter := envs[0].env, VectorAdapter):
             return VectorSimulator(envs[0], adapter)
-        return EnvList(envs + [self._build(slot, size)[0] for slot in range(len(envs), size)])
+        return EnvList(envs + [self._build(slot, size, rewards=rewards)[0] for slot in range(len(envs), size)])
 
     def for_episodes(self, most: int, size: int | None = None) -> Simulator:
         """A simulator for playing up to `most` episodes at a time. A vector environment is asked for `size` slots.
@@ -259,14 +260,14 @@ class Simulators:
             envs += [self._build(slot, most)[0] for slot in range(1, most)]
         return EnvList(envs[:most])
 
-    def _build(self, slot: int, size: int, exact: bool = False) -> list[FlatEnv]:
+    def _build(self, slot: int, size: int, exact: bool = False, rewards: bool = True) -> list[FlatEnv]:
         if self.shared and self._opened:
             view = copy(self._opened[0])
             view.claim()
             return [view]
         token = slot_being_built.set(slot)
         try:
-            envs = flat_envs(self.spec, size=size, exact=exact)
+            envs = flat_envs(self.spec, rewards=rewards, size=size, exact=exact)
         finally:
             slot_being_built.reset(token)
         self._opened += envs

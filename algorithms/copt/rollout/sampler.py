@@ -119,7 +119,8 @@ class Sampler:
     def sample(self, request: SampleRequest) -> Sample:
         """The same request always gives the same rows, if the environment follows its seeds."""
         if request.streams not in self._episodes:
-            simulator = self.simulators.for_training(len(request.streams))
+            rewards = self.observer is not None or self.setup.task_signal == "reward"
+            simulator = self.simulators.for_training(len(request.streams), rewards=rewards)
             if self.observer:
                 self.observer.opened(simulator)
             self._episodes[request.streams] = _Episodes(self.setup, request.streams, simulator, self.observer)
