@@ -121,6 +121,9 @@ def _goal_defaults(method: Method, traits: TaskTraits) -> dict[str, Any]:
         "ending_share": 0.1,
         "density_weight": 0.01,
     }
+    if plenty and (method.pretrain_policy or "pretrain_policy" not in chosen(method)):
+        # Such a clone is more precise than the critic, and a squared error on expert rows would blur its modes.
+        defaults |= {"anchor_weight": 8.0, "actor_rate": 5e-5, "bc_weight": 0.0}
     if method.labels_rewards:
         defaults |= {"hold_ends": True, "reward_batch": method.batch_size // 2}
     if method.labels_rewards or not method.steps():  # a goal and a failure may both terminate, and must stay apart
@@ -129,5 +132,6 @@ def _goal_defaults(method: Method, traits: TaskTraits) -> dict[str, Any]:
         defaults |= {"chunk": chunk, "relative_actions": traits.target_positions}
         defaults |= {"history": 1 + traits.target_positions}  # such a robot's observation seldom has velocities
         if method.policy_head == "truncated" and "policy_head" not in chosen(method):
-            defaults |= {"policy_head": "noisy", "action_noise": 0.1, "policy_modes": 4 if plenty else 1}
+            defaults |= {"policy_head": "noisy", "action_noise": 0.1}
+            defaults |= {"policy_modes": 4, "action_noise": 0.05} if plenty else {}
     return defaults
