@@ -16,6 +16,9 @@ import numpy as np
 
 import copt
 from copt.envs import EnvSpec
+from copt.rollout.evaluation import end_distance
+from copt.rollout.play import play
+from copt.training.trainer import Trainer
 
 RECORDED = {
     "door": (EnvSpec("gymnasium_robotics:AdroitHandDoor-v1", max_episode_steps=300), "door-v0_demos.pickle", 100_000),
@@ -43,7 +46,8 @@ def run(task: str, method: str, args: argparse.Namespace) -> dict[str, Any]:
     spec, name, steps = RECORDED.get(task, (EnvSpec(f"metaworld/{task}"), None, METAWORLD_STEPS))
     demos, steps, started = name and next(args.data.rglob(name)), args.env_steps or steps, time.process_time()
     options = {"seeds": args.seeds, "env_steps": steps, "eval_every": steps // args.points}
-    curves = copt.train(spec, demos, method=method, eval_episodes=args.episodes, **options).evaluations
+    trainer = copt.train(spec, demos, method=method, eval_episodes=args.episodes, **options)
+    curves = trainer.evaluations
 
     def result(point: dict[str, Any]) -> float:
         return round(point["metrics"]["eval/best_reward"] if task == "pusht" else point["success_rate"], 3)
@@ -54,7 +58,18 @@ def run(task: str, method: str, args: argparse.Namespace) -> dict[str, Any]:
         "curves": [[result(point) for point in curve] for curve in curves],
         "end_distance": [[round(point["metrics"]["diagnostics/end_distance"], 3) for point in each] for each in curves],
         "cpu_s_per_run": round((time.process_time() - started) / len(args.seeds)),
+        **({"success_ends_nearer": success_ends_nearer(trainer)} if args.ends else {}),
     }
+
+
+def success_ends_nearer(trainer: Trainer) -> float | None:
+    """The share of pairs of a successful and a failed episode in which the success has the smaller end distance."""
+    played, reference = play(trainer.policy().act, trainer.plan.spec, 60, seed=0), trainer.plan.reference()
+    assert reference is not None
+    distance = np.array([end_distance(episode.obs[-1:], reference) for episode in played])
+    success = np.array([episode.success for episode in played], bool)
+    nearer = distance[success, None] < distance[~success]
+    return round(float(nearer.mean()), 2) if nearer.size else None
 
 
 def main() -> None:
@@ -67,6 +82,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=50, help="in each evaluation")
     parser.add_argument("--points", type=int, default=1, help="evaluations after the first")
     parser.add_argument("--env-steps", type=int)
+    parser.add_argument("--ends", action="store_true", help="also check the end distance against true success")
     args = parser.parse_args()
     for task in args.tasks:
         for method in args.methods:

@@ -3,6 +3,7 @@
 import http.client
 import json
 import shutil
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -218,6 +219,8 @@ def test_two_accounts_each_submit_resume_and_fetch_a_job_of_the_same_name(
     accounts, machines, slider, assert_tracked, tmp_path
 ):
     """The head has no login of its own."""
+    for module in ("slider", "slider_sensors"):  # an earlier test's, whose folder may be gone
+        sys.modules.pop(module, None)
     head = machines.head("--cpus=2", "--tracking-uri", accounts.uri, MLFLOW_TRACKING_PASSWORD="")
     file, jobs, ids = slider(name="same", env_steps=200), {}, {}
     for name in ("ann", "bob"):
