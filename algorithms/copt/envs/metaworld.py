@@ -21,6 +21,11 @@ class _Seeded(gymnasium.Wrapper):
             self.env.seed(seed)  # type: ignore[attr-defined]
         return self.env.reset()
 
+    def render(self) -> Any:
+        frame = self.env.render()
+        upside_down = str(getattr(self.env, "camera_name", "")).startswith("corner")  # as those cameras are mounted
+        return np.ascontiguousarray(frame[::-1, ::-1]) if upside_down and isinstance(frame, np.ndarray) else frame
+
 
 def make_task(task: str, **kwargs: Any) -> gymnasium.Env:
     """The task `task`, such as `pick-place`, with its goal in the observation."""
