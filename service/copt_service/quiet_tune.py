@@ -1,14 +1,14 @@
-"""Tune as a scheduler only: it prints nothing and keeps no files."""
+"""Tune as a scheduler only: it prints no progress and keeps no files."""
 
 import logging
-import os
 import tempfile
 import warnings
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 from ray import tune
+
+from copt.rllib.embedded import environment
 
 
 def run_quietly(trainable: Any, *, max_pending: int | None = None, **options: Any) -> tune.ExperimentAnalysis:
@@ -27,11 +27,7 @@ def run_quietly(trainable: Any, *, max_pending: int | None = None, **options: An
     }
     logger = logging.getLogger("ray")
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, settings))
-        # Ray prints each lost worker whatever `log_to_driver` says. Callbacks hear of those that matter.
-        stack.enter_context(patch("ray._private.worker.print_to_stdstream", lambda *args, **kwargs: None))
-        # Its usage tags would import MLflow, which takes seconds and is the sender process's business.
-        stack.enter_context(patch("ray.air._internal.usage.tag_callbacks"))
+        stack.enter_context(environment(settings))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for quiet in (logger, logger.getChild("tune")):
             stack.callback(quiet.setLevel, quiet.level)

@@ -314,7 +314,6 @@ def test_kill_9_of_a_worker_changes_nothing(project, undisturbed, assert_tracked
     project.process(victim).kill()
     project.hurry()
     printed = project.finish(command)
-    assert "raylet" not in printed
     assert ("Restarting from the last checkpoint" in printed) == ("restored" in printed) == restarts
     assert project.outcome == undisturbed.outcome
     assert_tracked(project.out, project.uri, STEPS)
