@@ -22,7 +22,7 @@ class _Seeded(gymnasium.Wrapper):
         return self.env.reset()
 
     def render(self) -> Any:
-        frame = self.env.render()
+        frame: Any = self.env.render()
         upside_down = str(getattr(self.env, "camera_name", "")).startswith("corner")  # as those cameras are mounted
         return np.ascontiguousarray(frame[::-1, ::-1]) if upside_down and isinstance(frame, np.ndarray) else frame
 
