@@ -54,6 +54,11 @@ class Architecture:
         return self.spaces.obs_dim + len(self.differences) + 2 * len(self.angles)
 
     @property
+    def window(self) -> int:
+        """How many of the latest observations a policy has to remember."""
+        return self.history
+
+    @property
     def features(self) -> int:
         """Width of `Batch.obs`."""
         return self.history * self.frame + self.absorbing

@@ -21,6 +21,9 @@ class _Columns(NamedTuple):
     """Which run of the stack the row belongs to."""
     env: np.ndarray = np.zeros(0, np.int64)
     """Which of the run's environments made the row, counting from 0. If left out, all rows are of one."""
+    frames: np.ndarray = np.zeros((0, 0), np.uint8)
+    """The images beside `obs`, as `Spaces.split` gives them. Without cameras they have no columns."""
+    next_frames: np.ndarray = np.zeros((0, 0), np.uint8)
 
 
 class Rows(_Columns):
@@ -28,7 +31,10 @@ class Rows(_Columns):
 
     def __new__(cls, *columns: np.ndarray, **named: np.ndarray) -> "Rows":
         rows = super().__new__(cls, *columns, **named)
-        return rows if len(rows.env) else rows._replace(env=np.zeros(len(rows.obs), np.int64))
+        if not len(rows.env):
+            rows = rows._replace(env=np.zeros(len(rows.obs), np.int64))
+        none = np.zeros((len(rows.obs), 0), np.uint8)
+        return rows if rows.frames.shape[1] else rows._replace(frames=none, next_frames=none)
 
     @staticmethod
     def join(parts: "Sequence[Rows]") -> "Rows":
