@@ -9,15 +9,16 @@ from copt.errors import InputError
 from copt.spaces import Spaces
 
 Predict = Callable[[np.ndarray], np.ndarray]
-"""Histories [N, history, obs_dim], oldest first, to chunks of actions [N, chunk, *action_shape]."""
+"""Histories [N, history, row_dim], oldest first, to chunks of actions [N, chunk, *action_shape]."""
 
 
 class Memory:
     """The latest observations and the queued actions of `count` episodes that run side by side."""
 
     def __init__(self, spaces: Spaces, history: int, chunk: int, count: int) -> None:
+        self.spaces = spaces
         self.stateless = history == chunk == 1
-        self.frames = np.zeros((count, history, spaces.obs_dim), np.float32)
+        self.frames = np.zeros((count, history, spaces.row_dim), np.float32)
         self.queue = np.zeros((count, chunk, *spaces.action_shape), np.int64 if spaces.discrete else np.float32)
         self.played = np.zeros(count, np.int64)
         """How many of the queued actions have been taken; 0 at the start of an episode."""
@@ -27,7 +28,7 @@ class Memory:
         self.played[rows] = 0
 
     def step(self, obs: np.ndarray, predict: Predict, active: np.ndarray | None = None) -> np.ndarray:
-        """The next action of each episode, given `obs` [N, obs_dim]. Rows that are not `active` stay as they are."""
+        """The next action of each episode, given `obs` [N, row_dim]. Rows that are not `active` stay as they are."""
         if self.stateless:
             return predict(obs[:, None])[:, 0]
         active = np.ones(len(obs), bool) if active is None else np.asarray(active, bool)
@@ -41,18 +42,25 @@ class Memory:
         return self.queue[np.arange(len(obs)), self.played - 1]
 
     def state(self, row: int) -> np.ndarray:
-        """One episode's memory as a float32 vector, which is empty if there is nothing to remember."""
+        """One episode's memory as a float32 vector, which is empty if there is nothing to remember.
+
+        With cameras it is a uint8 vector instead: the bytes of those floats, and then the images.
+        """
         if self.stateless or not self.played[row]:
             return np.zeros(0, np.float32)
-        return np.concatenate((self.played[row], self.frames[row], self.queue[row]), None).astype(np.float32)
+        vectors, images = self.spaces.split(self.frames[row])
+        numbers = np.concatenate((self.played[row], vectors, self.queue[row]), None).astype(np.float32)
+        return np.concatenate((numbers.view(np.uint8), images), None) if images.size else numbers
 
     def restore(self, row: int, state: np.ndarray) -> None:
         """The inverse of `state`."""
         self.reset(row)
-        if len(state):
-            [self.played[row]], self.frames[row].flat, self.queue[row].flat = np.split(
-                state, [1, 1 + self.frames[0].size]
-            )
+        if not len(state):
+            return
+        vectors, images = np.split(self.frames[row], [self.spaces.obs_dim], -1)  # views
+        if images.size:
+            state, images.flat = state[: -images.size].copy().view(np.float32), state[-images.size :]
+        [self.played[row]], vectors.flat, self.queue[row].flat = np.split(state, [1, 1 + vectors.size])
 
 
 class Controller:
@@ -72,7 +80,7 @@ class Controller:
     def act(self, obs: Any, predict: Predict) -> np.ndarray:
         """The action for one observation, or one for each of a batch."""
         with np.errstate(over="ignore"):  # a value beyond float32 becomes infinite, and is then refused
-            packed = self.spaces.pack(obs)
+            packed = self.spaces.pack(obs, for_policy=True)
         self.spaces.require_finite(packed)
         rows = np.atleast_2d(packed)
         self.memory = memory = self.memory or Memory(self.spaces, self.history, self.chunk, len(rows))

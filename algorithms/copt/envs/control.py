@@ -11,8 +11,10 @@ from dm_control import suite
 from dm_control.rl.control import PhysicsError
 from gymnasium.spaces import Box, Dict
 
+from copt.envs.camera import SIDE, Camera
 from copt.envs.control_shortcuts import cached_physics, domain_module, overriding
 from copt.envs.quiet import quietly
+from copt.envs.spec import PIXELS
 from copt.errors import unknown
 
 TASKS = [f"{domain}-{task}" for domain, task in suite.ALL_TASKS]
@@ -44,6 +46,8 @@ class ControlEnv(gymnasium.Env):
         # Random terrain (quadruped-escape) is too large to store with every step.
         self.state_is_complete = mujoco.mjtGeom.mjGEOM_HFIELD.value not in self.model.geom_type
         self._rewards = rewards
+        self.camera: Camera | None = None
+        self._camera_alone, self._frame_every, self._steps = False, 1, 0
         self._cached = cached_physics(self.physics)
         self._ctrl, self._warnings = self.data.ctrl, self.data.warning.number
         self._no_warnings = np.zeros_like(self._warnings).tobytes()
@@ -58,11 +62,24 @@ class ControlEnv(gymnasium.Env):
         low, high = np.clip([bounds.minimum, bounds.maximum], -UNLIMITED_ACTION, UNLIMITED_ACTION).astype(np.float32)
         self.action_space = Box(low, high)
 
+    def add_camera(self, *, alone: bool, every: int = 1) -> None:
+        """Observe the part `pixels`, `alone` or after the task's own parts.
+
+        Only each `every`-th step has an observation, since that of a repeated action's other steps is never read.
+        """
+        self.camera = Camera(self.name, self.model, self.data)
+        self._camera_alone, self._frame_every = alone, every
+        own = [] if alone else list(self.observation_space.items())  # type: ignore[attr-defined]
+        self.observation_space = Dict([*own, (PIXELS, Box(0, 255, (SIDE, SIDE, 3), np.uint8))])
+
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
         if seed is not None:
             self.task.random.seed(seed % 2**32)
         with self.physics.reset_context():
             self.task.initialize_episode(self._resetting)
+        self._steps = 0
+        if self.camera:
+            self.camera.terrain = object()
         return self.observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[dict, float, bool, bool, dict]:
@@ -80,11 +97,22 @@ class ControlEnv(gymnasium.Env):
             raised = np.compress(self._warnings, list(mujoco.mjtWarning.__members__))
             raise PhysicsError(f"The physics of {self.name} became invalid: {', '.join(raised)}")
         reward = task.get_reward(physics) if self._rewards else 0.0
-        return task.get_observation(physics), reward, task.get_termination(physics) is not None, False, {}
+        terminated = task.get_termination(physics) is not None
+        if not self.camera:
+            return task.get_observation(physics), reward, terminated, False, {}
+        self._steps += 1
+        return (
+            self.observe() if terminated or not self._steps % self._frame_every else {},
+            reward,
+            terminated,
+            False,
+            {},
+        )
 
-    def observe(self) -> dict:
-        """The task's observation of the physics as it now stands."""
-        return self.task.get_observation(self._cached)
+    def observe(self, *, frame: bool = True) -> dict:
+        """The observation of the physics as it now stands. Without `frame`, the camera is left out."""
+        parts = {} if self._camera_alone else self.task.get_observation(self._cached)
+        return parts | {PIXELS: self.camera.frame()} if self.camera and frame else parts
 
     def render(self) -> Any:
         return self.physics.render(camera_id=0)
@@ -96,6 +124,7 @@ class ControlEnv(gymnasium.Env):
 
     def set_state(self, state: np.ndarray) -> None:
         """The inverse of `get_state`."""
+        self._steps = 0
         with self.physics.reset_context():
             start = len(self.physics.get_state())
             self.physics.set_state(state[:start])

@@ -4,7 +4,14 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+from copt.errors import InputError
 from copt.redaction import redact
+
+NO_OPENGL = (
+    "MuJoCo needs an OpenGL library. Install OSMesa (Debian and Ubuntu: apt install libosmesa6), "
+    "or set MUJOCO_GL=egl on a machine with a GPU."
+)
+_OPENGL_PLACES = ("/OpenGL/", "/_render/", "/glfw/", "gl_context", "/osmesa/", "/egl/", "_open_opengl")
 
 
 class EnvironmentExit(RuntimeError):
@@ -13,6 +20,17 @@ class EnvironmentExit(RuntimeError):
     def __str__(self) -> str:
         name, code = self.args
         return f"The environment {name} called sys.exit({code!r})."
+
+
+def lacks_opengl(error: BaseException) -> bool:
+    """A missing OpenGL library surfaces as any of several errors, so it is told by where the error arose."""
+    report = "".join(traceback.format_exception(error))
+    return any(sign in report for sign in (*_OPENGL_PLACES, "gladLoadGL", "OpenGL platform library"))
+
+
+def cannot_render(name: str, error: BaseException) -> InputError:
+    """The error for an environment that observes through a camera, on a machine that cannot draw its frames."""
+    return InputError(f"This machine cannot render the camera of {name} ({describe(error)}). {NO_OPENGL}")
 
 
 class Failure(NamedTuple):

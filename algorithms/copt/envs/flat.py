@@ -1,7 +1,7 @@
 """The one wrapper around every environment: packed observations, flat actions, action repeat and the episode clock."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -18,6 +18,7 @@ from copt.spaces import Part, Spaces
 
 DEFAULT_LIMIT = 1000
 MAX_OBS_DIM = 10_000
+MAX_IMAGE_VALUES = 3 * 1280 * 720
 SUCCESS_KEYS = ("success", "is_success")
 BOUND_MARGIN = 0.1
 """Bounds taken from demonstrations reach beyond their actions by this share of the range, on each side."""
@@ -28,7 +29,7 @@ _latest_reset: dict[int, int] = {}
 
 
 class FlatEnv(gymnasium.Wrapper):
-    """Observations are float32 vectors. Actions are vectors in the environment's units, or integers from 0."""
+    """Observations are packed rows. Actions are vectors in the environment's units, or integers from 0."""
 
     raw_obs: Any = None
     """The latest observation, as the environment returned it."""
@@ -47,10 +48,12 @@ class FlatEnv(gymnasium.Wrapper):
         space = env.observation_space
         chosen = _chosen_parts(space, spec)
         for part in chosen.values() or [space]:
-            _require_vector(part, spec.id)
-        self.obs_widths = {key: flatdim(part) for key, part in chosen.items()}
-        self._parts = tuple(x for key, part in chosen.items() for x in _leaves(part, (key,))) or tuple(_leaves(space))
-        plain = all(len(part.path) == 1 and not part.choices for part in self._parts)
+            _require_supported(part, spec.id)
+        leaves = [x for key, part in chosen.items() for x in _leaves(part, (key,))] or list(_leaves(space))
+        self._parts = tuple(sorted(leaves, key=lambda part: part.is_image))
+        self.obs_widths = {key: sum(x.width for x in leaves if x.path[0] == key and not x.is_image) for key in chosen}
+        """For each key of a Dict that is used, in order, how many vector columns it gives. An image gives none."""
+        plain = all(len(part.path) == 1 and not part.choices and not part.is_image for part in self._parts)
         self._plain_keys = [part.path[0] for part in self._parts] if plain else []
         self._own_actions: Any = env.action_space
         self._describe(spec)
@@ -59,8 +62,15 @@ class FlatEnv(gymnasium.Wrapper):
         self.env_spec = spec
         actions = _flat_actions(self._own_actions, spec)
         terminates = not spec.id.startswith(CONTROL_PREFIX) or spec.task.startswith("lqr")
-        obs_dim = sum(part.width for part in self._parts)
-        self.spaces = Spaces(obs_dim=obs_dim, parts=self._parts, terminates=terminates, **actions)
+        vectors = tuple(part for part in self._parts if not part.is_image)
+        self.spaces = Spaces(
+            obs_dim=sum(part.width for part in vectors),
+            parts=vectors,
+            images=self._parts[len(vectors) :],
+            hidden=_hidden_parts(self._parts, spec),
+            terminates=terminates,
+            **actions,
+        )
         self.observation_space, self.action_space = gym_spaces(self.spaces)
 
     @property
@@ -88,9 +98,24 @@ class FlatEnv(gymnasium.Wrapper):
         """Keep actions within these bounds from now on, and note them in `env_spec`."""
         self._describe(replace(self.env_spec, action_bounds=(low, high)))
 
-    def require(self, spaces: Spaces, owner: str) -> None:
-        """Refuse a saved network that was made for other spaces."""
+    def require(self, spaces: Spaces, owner: str, *, acting_only: bool = False) -> None:
+        """Refuse a saved network that was made for other spaces.
+
+        A policy that is `acting_only`, and was trained with `policy_keys`, needs those parts alone and in any order.
+        """
         own = self.spaces
+        if acting_only and spaces.hidden:
+            offered = {part.name: part for part in own.all_parts}
+            for part in spaces.policy_parts:
+                if part.name not in offered or (offered[part.name].shape, offered[part.name].width) != (
+                    part.shape,
+                    part.width,
+                ):
+                    raise InputError(
+                        f"The {owner} reads {_listed([part])}, but {self.env_spec.id} has {_listed(own.all_parts)}. "
+                        "Use an environment that has that part."
+                    )
+            own = replace(own, obs_dim=spaces.obs_dim, parts=spaces.parts, images=spaces.images)
         if self.unbounded and len(spaces.low) == len(own.low):
             own = replace(own, low=spaces.low, high=spaces.high)
         if _described(spaces) != _described(own):
@@ -98,7 +123,7 @@ class FlatEnv(gymnasium.Wrapper):
                 f"The {owner} takes {_described(spaces)}, but {self.env_spec.id} has {_described(own)}. "
                 "Use the environment that it was trained in."
             )
-        theirs, ours = list(spaces.columns), list(own.columns)
+        theirs, ours = list(spaces.row_columns), list(own.row_columns)
         if theirs != ours and sorted(theirs) == sorted(ours):
             raise InputError(
                 f"The {owner} takes the parts {theirs}, but {self.env_spec.id} has them in the order {ours}. "
@@ -115,21 +140,21 @@ class FlatEnv(gymnasium.Wrapper):
         self._own_reset = _latest_reset[self._simulator_id] = next(_resets)
 
     def flatten(self, obs: Any, *batch: int) -> np.ndarray:
-        """One observation, or a batch, as new rows. A part may come in any shape that has the declared size."""
+        """One observation, or a batch, as new rows. A vector may come in any shape that has the declared size."""
         if self._plain_keys and not batch:  # the usual case, which every step pays for
             with suppress(LookupError, TypeError, ValueError):
                 row = np.concatenate([obs[key] for key in self._plain_keys], axis=None, dtype=np.float32)
                 if len(row) == self.spaces.obs_dim:
                     return row
         try:
-            columns = [part.pack(np.asarray(part.find(obs)).reshape(batch + part.shape)) for part in self._parts]
+            columns = [part.pack(_shaped(part.find(obs), part, batch)) for part in self._parts]
             return np.concatenate(columns, -1, dtype=np.float32)
         except InputError:
             raise
         except ValueError:
             declared = {part.name or "observation": part.shape for part in self._parts}
             raise InputError(
-                f"{self.env_spec.id} declares the shapes {declared}, but returned {obs!r:.200}. "
+                f"{self.env_spec.id} declares the shapes {declared}, but returned {_shapes(obs)!r:.200}. "
                 "Make its observation_space describe what it returns."
             ) from None
 
@@ -193,7 +218,7 @@ class FlatEnv(gymnasium.Wrapper):
 
 def gym_spaces(spaces: Spaces) -> tuple[Box, Space]:
     """The Gymnasium spaces of packed observations and flat actions."""
-    observations = Box(-np.inf, np.inf, (spaces.obs_dim,), np.float32)
+    observations = Box(-np.inf, np.inf, (spaces.row_dim,), np.float32)
     if spaces.discrete:
         return observations, Discrete(spaces.choices) if spaces.choices else MultiDiscrete(list(spaces.branches))
     return observations, Box(np.array(spaces.low, np.float32), np.array(spaces.high, np.float32))
@@ -202,7 +227,44 @@ def gym_spaces(spaces: Spaces) -> tuple[Box, Space]:
 def _described(spaces: Spaces) -> str:
     bounds = ", ".join(f"[{low:.6g}, {high:.6g}]" for low, high in zip(spaces.low, spaces.high, strict=True))
     choices = spaces.choices or list(spaces.branches)
-    return f"{spaces.obs_dim} observations and " + (f"actions in {bounds}" if bounds else f"{choices} choices")
+    images = "".join(f", an image of shape {part.shape}" for part in spaces.images)
+    return f"{spaces.obs_dim} observations{images} and " + (f"actions in {bounds}" if bounds else f"{choices} choices")
+
+
+def _shapes(obs: Any) -> Any:
+    """An observation for a message, with the shape of each array in place of its values."""
+    if isinstance(obs, Mapping):
+        return {key: _shapes(value) for key, value in obs.items()}
+    return obs.shape if isinstance(obs, np.ndarray) else obs
+
+
+def _listed(parts: Sequence[Part]) -> str:
+    return ", ".join(f"{part.name or 'one array'} of shape {part.shape}" for part in parts)
+
+
+def _shaped(value: Any, part: Part, batch: tuple[int, ...]) -> np.ndarray:
+    """`value` in the declared shape. An image whose axes are in another order would come out scrambled."""
+    value = np.asarray(value)
+    shaped = value.reshape(batch + part.shape)
+    if value.shape != shaped.shape and part.is_image and value.squeeze().shape != shaped.squeeze().shape:
+        raise ValueError("the axes of an image are in another order")
+    return shaped
+
+
+def _hidden_parts(parts: Sequence[Part], spec: EnvSpec) -> tuple[str, ...]:
+    """The parts that `policy_keys` names neither by themselves nor by a Dict that holds them."""
+    if not spec.policy_keys:
+        return ()
+    if not parts[0].path:
+        raise InputError(f"policy_keys needs Dict observations, but {spec.id} has one array. Remove policy_keys.")
+    names = {part.name: ["/".join(map(str, part.path[: n + 1])) for n in range(len(part.path))] for part in parts}
+    known = dict.fromkeys(name for own in names.values() for name in own)
+    for key in spec.policy_keys:
+        if key not in known and spec.obs_keys and key.split("/")[0] not in spec.obs_keys:
+            raise InputError(f"policy_keys names {key!r}, which is not among obs_keys {list(spec.obs_keys)}. Add it.")
+        if key not in known:
+            raise unknown("policy key", key, known)
+    return tuple(name for name, own in names.items() if not set(own) & set(spec.policy_keys))
 
 
 def _chosen_parts(space: Space, spec: EnvSpec) -> dict[str, Space]:
@@ -228,19 +290,26 @@ def _leaves(space: Space, path: tuple[str | int, ...] = ()) -> Iterator[Part]:
     yield part
 
 
-def _require_vector(space: Space, name: str) -> None:
+def _require_supported(space: Space, name: str) -> None:
     if isinstance(space, Dict | Tuple):
         for part in space.spaces.values() if isinstance(space, Dict) else space.spaces:
-            _require_vector(part, name)
+            _require_supported(part, name)
     elif not isinstance(space, Box | Discrete | MultiBinary | MultiDiscrete):
         raise InputError(
             f"{name} has the unsupported observation space {space}. Wrap it so that it returns numbers of a fixed "
             "shape, or leave that part of a Dict out with obs_keys."
         )
-    elif flatdim(space) > MAX_OBS_DIM or (space.dtype == np.uint8 and len(space.shape or ()) > 1):
+    elif next(_leaves(space)).is_image:
+        if flatdim(space) > MAX_IMAGE_VALUES:
+            raise InputError(
+                f"{name} has the unsupported observation space {space}: an image may have at most "
+                f"{MAX_IMAGE_VALUES:,} values. Shrink it, for example with gymnasium.wrappers.ResizeObservation."
+            )
+    elif flatdim(space) > MAX_OBS_DIM:
         raise InputError(
-            f"{name} has the unsupported observation space {space}: images, and parts of over {MAX_OBS_DIM:,} values, "
-            "cannot be learned from. Use state observations, or leave that part of a Dict out with obs_keys."
+            f"{name} has the unsupported observation space {space}: a part that is not an image may have at most "
+            f"{MAX_OBS_DIM:,} values. An image must be one frame of uint8, with the shape (H, W, C), (C, H, W) or "
+            "(H, W). Return it in that form, or leave that part of a Dict out with obs_keys."
         )
 
 

@@ -19,6 +19,8 @@ MAX_SOLVED_JOINTS = 16
 def state_finders(env: FlatEnv, obs: np.ndarray, states: np.ndarray) -> Iterator[StateFinder]:
     """Ways from an observation to a state, cheapest first, given examples `obs` [N, d] of `states` [N, n]."""
     yield _copying(obs, states)
+    if not env.spaces.obs_dim:
+        return
     simulator: Any = env.unwrapped
     if env.env_spec.id.startswith(CONTROL_PREFIX) and simulator.model.nq == simulator.model.nv <= MAX_SOLVED_JOINTS:
         yield partial(_solve, env, states[0])
@@ -54,8 +56,8 @@ def _solve(env: FlatEnv, example: np.ndarray, target: np.ndarray) -> np.ndarray:
     def observe(x: np.ndarray) -> np.ndarray:
         data.qpos[:], data.qvel[:] = x[:joints], x[joints:]
         mujoco.mj_step1(model, data)  # leaves force sensors alone, so they do not disturb the fit
-        parts = simulator.observe()
-        return np.concatenate([parts[key] for key in env.obs_widths], axis=None)
+        parts = simulator.observe(frame=False)
+        return np.concatenate([parts[key] for key in env.spaces.columns], axis=None)
 
     x, nudge = np.concatenate([model.qpos0, np.zeros(joints)]), 1e-6
     for _ in range(10):

@@ -12,11 +12,14 @@ from copt.envs.simulators import is_batched, is_stock
 from copt.envs.vector import VectorAdapter
 from copt.errors import InputError
 from copt.redaction import is_secret
+from copt.spaces import Spaces
 
 EPISODES, STEPS = 8, 8
 COPIES, COPIES_IF_RANDOM = 2, 5
 TOLERANCE = 1e-3
 """Of a column's size. Rounding differs between machines."""
+FRAME_GRID, FRAME_TOLERANCE = 4, 6.0
+"""An image is kept as the mean of each channel in a grid of cells. Renderers differ by a few of its 255 levels."""
 NOISE_MARGIN = 4
 """A change must exceed this many times the widest range that copies of an unchanged environment showed."""
 
@@ -126,19 +129,30 @@ def measure(spec: EnvSpec) -> dict[str, Any]:
         outcomes.append([np.stack(column) for column in zip(*episodes, strict=True)])
         repeats = repeats and _same(outcomes[0], outcomes[-1])
     spaces = env.spaces
-    ranges = {
-        name: [np.min(copies, 0).tolist(), np.max(copies, 0).tolist()]
-        for name, copies in zip(("starts", "dynamics", "rewards"), zip(*outcomes, strict=True), strict=True)
-    }
+    starts, ends, rewards = map(np.stack, zip(*outcomes, strict=True))
+    shown = {"starts": starts[..., : spaces.obs_dim], "dynamics": ends[..., : spaces.obs_dim], "rewards": rewards}
+    if spaces.images:
+        shown["frames"] = np.concatenate([_thumbnails(rows, spaces) for rows in (starts, ends)], 1)
+    ranges = {name: [copies.min(0).tolist(), copies.max(0).tolist()] for name, copies in shown.items()}
     return {
         "version": 1,
-        "observations": [f"{part.name} {part.shape}".strip() for part in spaces.parts],
+        "observations": [f"{part.name} {part.shape}".strip() for part in spaces.all_parts],
         "actions": str(spaces.choices or spaces.branches or np.round([spaces.low, spaces.high], 6).tolist()),
         "time limit": env.limit,
         "ranges": ranges,
         # Randomness can hide a changed constant from the probes.
         "constants": {} if repeats else {k: v for k, v in sorted(set.intersection(*constants)) if np.isfinite(v)},
     }
+
+
+def _thumbnails(rows: np.ndarray, spaces: Spaces) -> np.ndarray:
+    """The images of packed rows [..., row_dim] as a few numbers each."""
+    cells = []
+    for part in spaces.images:
+        images = rows[..., spaces.row_columns[part.name]].reshape(*rows.shape[:-1], *part.image_shape)
+        for band in np.array_split(images, FRAME_GRID, -3):
+            cells += [cell.mean((-3, -2)) for cell in np.array_split(band, FRAME_GRID, -2)]
+    return np.concatenate(cells, -1).round(1)
 
 
 def compare(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -152,13 +166,19 @@ def compare(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         "rewards": "the same actions earn other rewards",
     }
     found = [phrase for name, phrase in phrases.items() if _apart(old["ranges"][name], new["ranges"][name])][:1]
+    if (
+        not found
+        and "frames" in new["ranges"]
+        and _apart(*(x["ranges"]["frames"] for x in (old, new)), FRAME_TOLERANCE)
+    ):
+        found = ["the same seeds and actions give other camera frames"]
     before, after = old["constants"], new["constants"]
     return found + [f"its {k} changed from {v} to {after[k]}" for k, v in before.items() if after.get(k, v) != v]
 
 
-def _apart(old: list[Any], new: list[Any]) -> bool:
+def _apart(old: list[Any], new: list[Any], least: float = 1e-5) -> bool:
     """Whether two sets of ranges [2, episodes, columns] lie further apart anywhere than noise explains."""
     (old_low, old_high), (new_low, new_high) = both = np.array([old, new])
     noise = np.maximum(old_high - old_low, new_high - new_low).max(0)
     gap = np.maximum(new_low - old_high, old_low - new_high)
-    return bool((gap > NOISE_MARGIN * noise + TOLERANCE * abs(both).max((0, 1, 2)) + 1e-5).any())
+    return bool((gap > NOISE_MARGIN * noise + TOLERANCE * abs(both).max((0, 1, 2)) + least).any())

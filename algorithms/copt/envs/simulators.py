@@ -49,7 +49,7 @@ class Simulator(ABC):
 
     def __init__(self, env: FlatEnv, size: int) -> None:
         self.env, self.size = env, size
-        self.obs = np.zeros((size, env.spaces.obs_dim), np.float32)
+        self.obs = np.zeros((size, env.spaces.row_dim), np.float32)
         """What each slot acts on next."""
         self.steps = np.zeros(size, np.int64)
         """The steps taken in each slot's episode."""

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 from gymnasium.wrappers import TimeLimit
 
-from copt.envs.failures import describe
+from copt.envs.failures import cannot_render, describe, lacks_opengl
 from copt.envs.metaworld import make_task
 from copt.envs.spec import CONTROL_PREFIX, METAWORLD_PREFIX, EnvSpec
 from copt.envs.vector import VectorAdapter, is_vector_env
@@ -40,7 +40,10 @@ def build(spec: EnvSpec, *, rewards: bool, render: bool, size: int = 1, exact: b
         if spec.id.startswith(CONTROL_PREFIX):
             with _without_opengl("render_mode" not in kwargs):
                 from copt.envs.control import ControlEnv
-            return ControlEnv(spec.task, rewards=rewards, **kwargs)
+            env = ControlEnv(spec.task, rewards=rewards, **kwargs)
+            if spec.renders:
+                env.add_camera(alone=not (spec.policy_keys or spec.obs_keys), every=spec.action_repeat)
+            return env
         with warnings.catch_warnings():
             # Demonstrations belong to the version that recorded them, so advice to upgrade does not apply.
             warnings.filterwarnings("ignore", message=".*is out of date")
@@ -53,6 +56,8 @@ def build(spec: EnvSpec, *, rewards: bool, render: bool, size: int = 1, exact: b
     except InputError:
         raise
     except (Exception, SystemExit) as error:
+        if not render and lacks_opengl(error):
+            raise cannot_render(spec.id, error) from error
         raise InputError(f"Could not build the environment {spec.id!r}: {describe(error)}") from error
 
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from copt.envs.spec import CONTROL_PREFIX
+
 if TYPE_CHECKING:
     from copt.envs.flat import FlatEnv
 
@@ -56,6 +58,28 @@ def set_state(env: FlatEnv, state: np.ndarray, elapsed: int = 0) -> None:
     else:
         simulator.state = state.astype(getattr(simulator.state, "dtype", np.float64))
     env.elapsed = elapsed
+
+
+def can_observe(env: FlatEnv) -> bool:
+    """Whether `observe` works, as it does in dm_control tasks."""
+    return env.env_spec.id.startswith(CONTROL_PREFIX)
+
+
+def observe(env: FlatEnv) -> np.ndarray:
+    """The packed observation of the state that has just been set."""
+    simulator: Any = env.unwrapped
+    return env.flatten(simulator.observe())
+
+
+def render_states(env: FlatEnv, states: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """The frames [N, pixels] that a dm_control task with a camera shows in `states` [N, n], written to `out`."""
+    simulator: Any = env.unwrapped
+    frames = np.empty((len(states), env.spaces.pixels), np.uint8) if out is None else out
+    env.reset(seed=0)
+    for frame, state in zip(frames, states, strict=True):
+        simulator.set_state(state)
+        frame[:] = simulator.camera.frame().ravel()
+    return frames
 
 
 def _carries_over(env: FlatEnv) -> bool:

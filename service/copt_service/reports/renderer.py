@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -14,13 +13,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from copt.envs import EnvSpec, make_env
+from copt.envs.failures import NO_OPENGL, lacks_opengl
 from copt.envs.states import can_set_state, set_state
 from copt_service.reports.video import Clip, VideoError, one_line
-
-NO_OPENGL = (
-    "MuJoCo needs an OpenGL library. Install OSMesa (Debian and Ubuntu: apt install libosmesa6), "
-    "or set MUJOCO_GL=egl on a machine with a GPU."
-)
 
 
 class Stage:
@@ -126,9 +121,7 @@ def _render(job: dict[str, Any]) -> None:
 
 
 def _explain(error: Exception) -> str:
-    """A missing OpenGL library surfaces as any of several errors, so tell it by where the error arose."""
-    places = "".join(traceback.format_exception(error))
-    if any(place in places for place in ("/OpenGL/", "/_render/", "/glfw/", "gl_context", "/osmesa/", "/egl/")):
+    if lacks_opengl(error):
         return NO_OPENGL
     return str(error) if isinstance(error, VideoError) else one_line(error)
 
