@@ -261,6 +261,14 @@ class Spaces:
         """The inverse of `split`."""
         return np.concatenate((vectors, frames), -1, dtype=np.float32)
 
+    def repack(self, rows: np.ndarray, source: "Spaces") -> np.ndarray:
+        """Rows that `source` packed as rows for a policy of these spaces. `source` needs only the policy's parts."""
+        own, theirs = self.row_columns, source.row_columns
+        packed = np.zeros((*rows.shape[:-1], self.row_dim), np.float32)
+        for part in self.policy_parts:
+            packed[..., own[part.name]] = rows[..., theirs[part.name]]
+        return packed
+
     def require_finite(self, rows: np.ndarray) -> None:
         """Refuse packed rows that hold a NaN or an infinity, and say where the first one is."""
         if np.isfinite(rows).all():

@@ -67,7 +67,7 @@ def test_the_time_limit_can_be_raised_and_is_never_absent():
 
 
 def test_dict_observations_follow_the_recorded_order():
-    parts = spaces.Dict(b=VECTOR, a=spaces.Discrete(3), camera=spaces.Box(0, 255, (8, 8, 3), np.uint8))
+    parts = spaces.Dict(b=VECTOR, a=spaces.Discrete(3), camera=spaces.Box(0, 1, (64, 64, 3)))
     kwargs = {"observation_space": parts, "obs": {"a": 2, "b": [0.5, -0.5], "camera": None}}
     env = make_env(EnvSpec("Echo-v0", kwargs, obs_keys=("a", "b")))
     assert list(env.reset()[0]) == [0, 0, 1, 0.5, -0.5] and tuple(env.obs_widths) == ("a", "b")

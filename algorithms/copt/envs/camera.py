@@ -4,6 +4,7 @@ An OpenGL context belongs to one thread, and other libraries assume that theirs 
 happens on one thread of this module's own, whichever thread steps the environment.
 """
 
+import atexit
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -70,7 +71,6 @@ class _Renderer:
             quality.numslices, quality.numstacks, quality.numquads = 8, 4, 1
             model.vis.global_.offwidth = model.vis.global_.offheight = SIDE
             self._tasks[camera.task] = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50.value)
-            mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN.value, self._tasks[camera.task])
         return self._tasks[camera.task]
 
     def draw(self, camera: Camera) -> np.ndarray:
@@ -79,6 +79,7 @@ class _Renderer:
             self._terrain = camera.terrain
             for field in range(camera.model.nhfield):
                 mujoco.mjr_uploadHField(camera.model, context, field)
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN.value, context)  # each task has a buffer of its own
         mujoco.mjr_render(self._viewport, camera.scene, context)
         mujoco.mjr_readPixels(frame, None, self._viewport, context)
         return frame[::-1].copy()  # OpenGL counts rows from the bottom
@@ -89,6 +90,7 @@ def _open_opengl() -> Any:
     os.environ.setdefault("MESA_SHADER_CACHE_DISABLE", "true")  # it would write into the home folder
     context = import_module(f"mujoco.{_backend()}").GLContext(SIDE, SIDE)
     context.make_current()
+    atexit.register(context.free)  # any later, the library would be half unloaded
     return context
 
 

@@ -4,11 +4,13 @@ from math import ceil
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box, Dict, Space
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics import NUM_EPISODES, NUM_EPISODES_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
+from copt.envs.flat import FlatEnv
 from copt.envs.simulators import Simulator, Transitions, VectorSimulator
 from copt.rollout.loop import Observer
 
@@ -32,17 +34,17 @@ class EpisodeReporter(Observer):
         for slot in np.flatnonzero(acting).tolist() if self.has_callbacks else ():
             if not simulator.steps[slot] or (id(simulator), slot) not in self._episodes:
                 env = simulator.env
-                episode = SingleAgentEpisode(observation_space=env.observation_space, action_space=env.action_space)
+                episode = SingleAgentEpisode(observation_space=_kept_space(env), action_space=env.action_space)
                 self._episodes[id(simulator), slot] = episode
                 self._call_for_episode("on_episode_created", simulator, slot)
-                episode.add_env_reset(simulator.obs[slot].copy())
+                episode.add_env_reset(_kept(env, simulator.obs[slot].copy()))
                 self._call_for_episode("on_episode_start", simulator, slot)
 
     def after_step(self, simulator: Simulator, transitions: Transitions) -> None:
         for row, slot in enumerate(transitions.slots.tolist() if self.has_callbacks else ()):
             episode = self._episodes[id(simulator), slot]
             episode.add_env_step(
-                transitions.next_obs[row],
+                _kept(simulator.env, transitions.next_obs[row]),
                 transitions.action[row],
                 float(transitions.reward[row]),
                 dict(transitions.info(slot)),
@@ -79,6 +81,18 @@ class EpisodeReporter(Observer):
     def _call(self, event: str, **arguments: Any) -> None:
         arguments |= {"env_runner": self.runner, "metrics_logger": self.metrics}
         make_callback(event, self.callbacks, getattr(self.config, f"callbacks_{event}"), kwargs=arguments)
+
+
+def _kept(env: FlatEnv, row: np.ndarray) -> Any:
+    """An observation as an episode holds it: the packed row, or with cameras its `vectors` and its uint8 `frames`."""
+    return dict(zip(("vectors", "frames"), env.spaces.split(row), strict=True)) if env.spaces.images else row
+
+
+def _kept_space(env: FlatEnv) -> Space:
+    if not env.spaces.images:
+        return env.observation_space
+    vectors = Box(-np.inf, np.inf, (env.spaces.obs_dim,), np.float32)
+    return Dict(vectors=vectors, frames=Box(0, 255, (env.spaces.pixels,), np.uint8))
 
 
 def _env_of(simulator: Simulator) -> Any:

@@ -12,9 +12,12 @@ from copt.core.encoder import compress
 from copt.core.policy import Policy
 from copt.methods.learned_reward import LearnedReward
 from copt.rollout.play import Played
+from copt.spaces import Spaces
 
 COMPARED_STATES = 1000
 CONSECUTIVE_ROWS = 5000
+COMPARED_PIXELS = 6 << 20
+"""With cameras, the diagnostics read only as many rows as have this many values in their images."""
 SPREAD_FLOOR = 0.05
 END_SPREAD_FLOOR = 0.01
 """Lower, since centimetres decide whether an arm has reached its goal."""
@@ -29,20 +32,41 @@ class Reference:
     held_out: Rows | None
     """The same of the episodes that training does not see."""
     states: np.ndarray
-    """Observations from all over them."""
+    """Observations from all over them, in `columns`."""
     ends: np.ndarray
-    """The last observation of each."""
+    """The last observation of each, in `columns`."""
+    columns: np.ndarray
+    """The vector columns that they hold."""
 
     @classmethod
-    def of(cls, demos: Rows, held_out: Rows | None) -> "Reference":
-        """Thin the demonstrations down to a size that can go to every worker."""
-        first, ends = np.arange(CONSECUTIVE_ROWS), demos.next_obs[demos.last]
+    def of(cls, demos: Rows, held_out: Rows | None, columns: np.ndarray | None = None) -> "Reference":
+        """Thin the demonstrations down to a size that can go to every worker.
+
+        `columns`, as indices or a mask, are the vector columns that the recordings hold, by default all. Without
+        actions or images, those columns of the rows have no width.
+        """
+        first, every = np.arange(compared_rows(demos.frames.shape[1])), np.arange(demos.obs.shape[1])
+        held = every if columns is None else every[list(columns)]
         return cls(
             demos=demos.take(first[: len(demos.obs)]),
             held_out=held_out and held_out.take(first[: len(held_out.obs)]),
-            states=_some(demos.obs),
-            ends=_some(ends),
+            states=_some(demos.obs).take(held, 1),
+            ends=_some(demos.next_obs[demos.last]).take(held, 1),
+            columns=held,
         )
+
+    def holds(self, spaces: Spaces, *, for_policy: bool = False) -> bool:
+        """Whether the recordings have actions and every part, or with `for_policy` every part that a policy reads."""
+        held = np.isin(np.arange(spaces.row_dim), self.columns)
+        held[spaces.obs_dim :] = self.demos.frames.size > 0
+        for name in spaces.hidden if for_policy else ():
+            held[spaces.row_columns[name]] = True
+        return bool(self.demos.action.size and held.all())
+
+
+def compared_rows(pixels: int) -> int:
+    """How many consecutive steps the diagnostics read, if an observation's images have `pixels` values."""
+    return min(CONSECUTIVE_ROWS, max(16, COMPARED_PIXELS // max(1, pixels)))
 
 
 class Evaluation(NamedTuple):
@@ -72,7 +96,9 @@ def state_distance(visited: np.ndarray, shown: np.ndarray) -> float:
 
 def end_distance(ends: np.ndarray, reference: Reference) -> float:
     """The mean distance from an episode's last observation to the nearest last observation of a demonstration."""
-    return float(_distances(ends, reference.ends, reference.states, END_SPREAD_FLOOR).amin(1).mean())
+    return float(
+        _distances(ends.take(reference.columns, 1), reference.ends, reference.states, END_SPREAD_FLOOR).amin(1).mean()
+    )
 
 
 def summarise(played: Sequence[Played]) -> Evaluation:
@@ -89,7 +115,7 @@ def summarise(played: Sequence[Played]) -> Evaluation:
         },
         terminations=sum(episode.terminated for episode in played),
         longest=max(lengths),
-        identical=len(played) > 1 and all(np.array_equal(episode.obs, played[0].obs) for episode in played),
+        identical=len(played) > 1 and all(_alike(episode, played[0]) for episode in played),
     )
 
 
@@ -100,19 +126,39 @@ def evaluate(
     summary = summarise(played)
     if reference is None:
         return summary
-    moves = [(episode.obs[:-1], episode.action, episode.obs[1:]) for episode in played]
-    visited, demos = [np.concatenate(column) for column in zip(*moves, strict=True)], reference.demos
-    found = {
-        f"{'held_out' if reference.held_out else 'demo'}_action_error": policy.action_error(
-            reference.held_out or demos
-        ),
-        "state_distance": state_distance(_some(visited[0]), reference.states),
-        "end_distance": end_distance(np.stack([episode.obs[-1] for episode in played]), reference),
-    }
-    if reward:
-        found["expert_reward"] = float(reward(demos.obs, demos.action, demos.next_obs).mean())
-        found["policy_reward"] = float(reward(*(column[:CONSECUTIVE_ROWS] for column in visited)).mean())
+    spaces, demos, found = policy.spaces, reference.demos, {}
+    if reference.holds(spaces, for_policy=True):
+        name = f"{'held_out' if reference.held_out else 'demo'}_action_error"
+        found[name] = policy.action_error(reference.held_out or demos)
+    if len(reference.columns):
+        visited = _some(np.concatenate([episode.obs[:-1] for episode in played]))
+        found["state_distance"] = state_distance(visited.take(reference.columns, 1), reference.states)
+        found["end_distance"] = end_distance(np.stack([episode.obs[-1] for episode in played]), reference)
+    if reward and reference.holds(spaces):
+        now, then = spaces.join(demos.obs, demos.frames), spaces.join(demos.next_obs, demos.next_frames)
+        found["expert_reward"] = float(reward(now, demos.action, then).mean())
+    if reward and (steps := _first_steps(played, spaces)):
+        found["policy_reward"] = float(reward(*steps).mean())
     return summary._replace(metrics=summary.metrics | {f"diagnostics/{name}": x for name, x in found.items()})
+
+
+def _first_steps(played: Sequence[Played], spaces: Spaces) -> list[np.ndarray]:
+    """Packed observations, actions and next observations of the first steps whose images were kept."""
+    moves, left = [], compared_rows(spaces.pixels)
+    for episode in played:
+        if steps := min(left, len(episode.frames) - 1 if spaces.images else len(episode.action)):
+            rows = episode.obs[: steps + 1]
+            rows = spaces.join(rows, episode.frames[: steps + 1]) if spaces.images else rows
+            moves.append((rows[:-1], episode.action[:steps], rows[1:]))
+            left -= steps
+    return [np.concatenate(column) for column in zip(*moves, strict=True)]
+
+
+def _alike(first: Played, second: Played) -> bool:
+    """Of the images, only the first may have been kept. The actions then show whether later ones differed."""
+    if first.frames.size and not (np.array_equal(first.frames[0], second.frames[0])):
+        return False
+    return np.array_equal(first.obs, second.obs) and np.array_equal(first.action, second.action)
 
 
 def _some(rows: np.ndarray) -> np.ndarray:

@@ -19,8 +19,9 @@ from copt.core.explorer import Explorer
 from copt.core.networks import Architecture
 from copt.envs import EnvSpec
 from copt.envs.failures import Failure
+from copt.envs.flat import FlatEnv
 from copt.envs.simulators import EnvList, Simulator, Simulators, Transitions
-from copt.envs.states import set_state
+from copt.envs.states import observe, set_state
 from copt.rollout.loop import Observer, rollout
 
 TaskSignal = Literal["reward", "success"] | None
@@ -33,9 +34,23 @@ class ExpertStarts(NamedTuple):
     """Moments of the demonstrations at which an episode can start."""
 
     state: np.ndarray
-    obs: np.ndarray
+    obs: np.ndarray | None
     """As recorded: sensors that depend on the previous action cannot be rebuilt from the state."""
     elapsed: np.ndarray
+    frames: np.ndarray | None = None
+    """As recorded too. Either may be None if `copt.envs.states.can_observe` holds for the environment."""
+
+    def enter(self, env: FlatEnv, row: int) -> np.ndarray:
+        """Move an environment that has just been reset to one of these moments, and return its packed observation."""
+        set_state(env, self.state[row], int(self.elapsed[row]))
+        spaces = env.spaces
+        whole = self.obs is not None and (self.frames is not None or not spaces.images)
+        packed = np.zeros(spaces.row_dim, np.float32) if whole else observe(env)
+        if self.obs is not None:
+            packed[: spaces.obs_dim] = self.obs[row]
+        if self.frames is not None:
+            packed[spaces.obs_dim :] = self.frames[row]
+        return packed
 
 
 class Cursor(NamedTuple):
@@ -174,7 +189,7 @@ class _Episodes:
                 self._seek(simulator, slot, request.cursors[slot] or Cursor(0))
             owing = partial(self._owing, np.isin(np.arange(simulator.size), group))
             for step in rollout(simulator, _Acting(self, request, group), owing, self.observer):
-                steps.append(step)
+                steps.append(self._kept(step))
                 for slot, action in zip(step.slots.tolist(), step.action, strict=True):
                     self.actions[slot].append(action[None])
                     self.owed[slot] -= 1
@@ -223,7 +238,7 @@ class _Episodes:
             return (taken < np.bincount(self.runs, self.owed))[self.runs]
 
         for step in rollout(simulator, _Acting(self, request, slots), short, self.observer):
-            steps.append(step)
+            steps.append(self._kept(step))
             idle = 0 if short()[step.slots].any() else idle + 1
             taken += np.bincount(self.runs[step.slots], minlength=len(taken))
             self._start_next(step)
@@ -262,10 +277,8 @@ class _Episodes:
             self.explorer.reset(slot)
             cut = min(stream.cut_steps, limit) if rng.random() < stream.cut_share else limit
             if starts is not None and rng.random() < stream.expert_resets and isinstance(simulator, EnvList):
-                row = rng.integers(len(starts.obs))
-                simulator.obs[slot] = starts.obs[row]
                 try:
-                    set_state(simulator.envs[slot], starts.state[row], int(starts.elapsed[row]))
+                    simulator.obs[slot] = starts.enter(simulator.envs[slot], int(rng.integers(len(starts.state))))
                 except Exception as error:
                     self._fail(slot, error)
             if stream.env and stream.cut_share and not numbers[slot]:
@@ -275,19 +288,26 @@ class _Episodes:
             elif slot == 0 and len(numbers) == simulator.size:
                 self.until_cut = cut if cut < limit else np.inf
 
-    def _rows(self, steps: list[Transitions]) -> Rows | None:
+    def _kept(self, step: Transitions) -> tuple[np.ndarray, ...]:
+        """The columns of a step. With cameras, its observations are vectors, and their frames follow as uint8."""
+        spaces = self.simulator.env.spaces
+        if not spaces.images:
+            return step[:-1]
+        (obs, frames), (next_obs, next_frames) = spaces.split(step.obs), spaces.split(step.next_obs)
+        return *step._replace(obs=obs, next_obs=next_obs)[:-1], frames, next_frames
+
+    def _rows(self, steps: list[tuple[np.ndarray, ...]]) -> Rows | None:
         """A time limit or a cut ends the episode but is no termination."""
         if not steps:
             return None
-        columns = map(np.concatenate, zip(*(step[:-1] for step in steps), strict=True))
-        slots, obs, action, next_obs, reward, terminated, truncated, success = columns
+        columns = map(np.concatenate, zip(*steps, strict=True))
+        slots, obs, action, next_obs, reward, terminated, truncated, success, *frames = columns
         signal = {"reward": reward, "success": success > 0, None: np.zeros(len(slots))}[self.setup.task_signal]
         for slot in np.unique(slots[~np.isfinite(signal)]):
             self._fail(slot, FloatingPointError(f"The environment {self.setup.spec.id} returned a non-finite reward."))
         last = terminated | truncated
-        return Rows(
-            obs, action, next_obs, signal.astype(np.float32), terminated, last, self.runs[slots], self.envs[slots]
-        )
+        owners = self.runs[slots], self.envs[slots]
+        return Rows(obs, action, next_obs, signal.astype(np.float32), terminated, last, *owners, *frames)
 
 
 class _Acting:

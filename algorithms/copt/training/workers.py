@@ -10,7 +10,7 @@ from copt.core.policy import Policy
 from copt.envs.failures import Failure
 from copt.envs.simulators import Simulator, Simulators
 from copt.methods.learned_reward import LearnedReward
-from copt.rollout.evaluation import Evaluation, Reference, evaluate
+from copt.rollout.evaluation import Evaluation, Reference, compared_rows, evaluate
 from copt.rollout.loop import Observer
 from copt.rollout.play import LOCK_STEP, Played, play_in
 from copt.rollout.sampler import RolloutSetup, Sample, Sampler, SampleRequest
@@ -109,7 +109,15 @@ class Worker:
             self._for_evaluation = simulators.for_episodes(min(len(seeds), LOCK_STEP), request.slots)
             if observer:
                 observer.opened(self._for_evaluation)
-        return play_in(self._for_evaluation, policies, seeds, observer=observer)
+        env = self._for_evaluation.env
+        # Only the learned reward's diagnostic reads images, and only those of a policy's first steps.
+        wanted = [
+            each.reward is not None and place * env.limit < compared_rows(env.spaces.pixels)
+            for each in request.episodes
+            for place in range(len(each.seeds))
+        ]
+        filmed = {number for number, keep in enumerate(wanted) if keep}
+        return play_in(self._for_evaluation, policies, seeds, filmed=filmed, observer=observer)
 
     def submit(self, index: int, request: Request) -> Pending:
         """Serve the request before returning."""

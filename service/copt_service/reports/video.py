@@ -125,8 +125,9 @@ def _require_repeatable(episode: Played, spec: EnvSpec, seed: int) -> None:
     """The drawing process repeats the actions in its own simulator, where they must lead to much the same episode."""
     actions = chain(episode.action, repeat(episode.action[-1]))
     (again,) = play(lambda obs: next(actions)[None], spec, 1, seed)
-    steps = min(len(episode.obs), len(again.obs))
-    if abs(again.obs[:steps] - episode.obs[:steps]).mean() > STRAY_SHARE * np.ptp(episode.obs, axis=0).mean():
+    first, second = (each.obs if each.obs.size else each.frames.astype(np.int16) for each in (episode, again))
+    steps = min(len(first), len(second))
+    if abs(second[:steps] - first[:steps]).mean() > STRAY_SHARE * np.ptp(first, axis=0).mean():
         raise VideoError("the environment does not repeat an episode from its seed, so the film would show another.")
 
 
