@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from zipfile import ZipFile
@@ -20,7 +21,8 @@ from copt.files import replacing
 from copt.spaces import Part
 
 HEADER, VERSION = "copt_demos", 2
-_STORED = ("format", "action_repeat", "parts", "ordered", "doubts")
+_STORED = ("format", "action_repeat", "parts", "ordered", "doubts", "images", "missing")
+_BY_OBS, _BY_STEP = ("obs", "state", "frames"), ("action", "reward")
 TERMINATED, NOT_TERMINATED, UNKNOWN = 1, 0, -1
 _MEANING = {TERMINATED: True, NOT_TERMINATED: False, UNKNOWN: None}
 _CODE = {meaning: code for code, meaning in _MEANING.items()}
@@ -31,14 +33,16 @@ class Episode:
     """T steps. Action t belongs to observation t."""
 
     obs: np.ndarray
-    """[T+1, d] float32, or [T, d] where the final observation was not recorded."""
+    """[T+1, d] float32, or [T, d] where the final observation was not recorded. With frames, d may be 0."""
     action: np.ndarray
-    """[T, m] float32 in the environment's units, or [T] int64 if discrete."""
+    """[T, m] float32 in the environment's units, or [T] int64 if discrete. [T, 0] if none were recorded."""
     reward: np.ndarray | None = None
     state: np.ndarray | None = None
     """[len(obs), n]: the simulator's state."""
     terminated: bool | None = False
     """None: the file flags the end without saying whether it is a termination or a time limit."""
+    frames: np.ndarray | None = None
+    """[len(obs), pixels] uint8: each of `Demos.images` in turn, flattened by height, width and channel."""
 
 
 class Transitions(NamedTuple):
@@ -59,10 +63,11 @@ class Episodes(Sequence[Episode]):
     action: np.ndarray
     reward: np.ndarray | None = None
     state: np.ndarray | None = None
+    frames: np.ndarray | None = None
     steps: np.ndarray
-    """[E]: actions in each episode."""
+    """[E]: steps in each episode."""
     has_final: np.ndarray
-    """[E]: whether the episode has one more observation than actions."""
+    """[E]: whether the episode has one more observation than steps."""
     ending: np.ndarray
     """[E]: TERMINATED, NOT_TERMINATED or UNKNOWN."""
     resumed: np.ndarray | None = None
@@ -84,6 +89,10 @@ class Episodes(Sequence[Episode]):
             tidy["reward"] = _matrix(self.reward, "rewards").astype(np.float32, copy=False).reshape(-1)
         if self.state is not None:
             tidy["state"] = _matrix(self.state, "simulator states")
+        if self.frames is not None:
+            tidy["frames"] = frames = _matrix(self.frames, "frames")
+            if frames.dtype != np.uint8:
+                raise InputError(f"Frames must be uint8, from 0 to 255, not {frames.dtype}.")
         if self.resumed is not None:
             tidy["resumed"] = np.asarray(self.resumed, bool).reshape(tidy["steps"].shape)
         for name, value in tidy.items():
@@ -91,14 +100,14 @@ class Episodes(Sequence[Episode]):
         described = self.steps.ndim == 1 and self.steps.shape == self.has_final.shape == self.ending.shape
         if not described or self.steps.min() < 1 or self.steps.max() > len(action) or abs(self.ending).max() > 1:
             raise InputError("The episode boundaries do not fit the data.")
-        steps, rows = self.step_edges[-1], self.obs_edges[-1]
-        for name, needed in ("action", steps), ("reward", steps), ("obs", rows), ("state", rows):
+        for name in (*_BY_STEP, *_BY_OBS):
+            needed = (self.step_edges if name in _BY_STEP else self.obs_edges)[-1]
             if name in tidy and len(tidy[name]) != needed:
                 raise InputError(f"The episodes need {needed} rows of {name}, but there are {len(tidy[name])}.")
 
     @classmethod
     def join(cls, parts: Sequence["Episode | Episodes"]) -> "Episodes":
-        """Lay single episodes or whole collections end to end. Rewards and states stay only if every part has them."""
+        """Lay single episodes or whole collections end to end. An optional array stays only if every part has it."""
         if len(parts) == 1 and isinstance(only := parts[0], Episodes):
             return only
         if not parts:
@@ -125,7 +134,7 @@ class Episodes(Sequence[Episode]):
 
     @cached_property
     def obs_edges(self) -> np.ndarray:
-        """[E+1]: the same for `obs` and `state`."""
+        """[E+1]: the same for `obs`, `state` and `frames`."""
         return np.concatenate([[0], np.cumsum(self.steps + self.has_final)])
 
     @property
@@ -138,11 +147,15 @@ class Episodes(Sequence[Episode]):
         return {each.name: array for each in fields(self) if (array := getattr(self, each.name)) is not None}
 
     def take(self, indices: np.ndarray) -> "Episodes":
-        """The episodes with these indices."""
+        """The episodes with these indices. If they are consecutive, their arrays are views."""
         steps = spans(self.step_edges[indices], self.steps[indices])
         rows = spans(self.obs_edges[indices], (self.steps + self.has_final)[indices])
-        pick = {"obs": rows, "state": rows, "action": steps, "reward": steps}
-        return Episodes(**{name: array[pick.get(name, indices)] for name, array in self.arrays().items()})
+        return self.select(indices, steps, rows)
+
+    def select(self, episodes: np.ndarray, step_rows: np.ndarray, obs_rows: np.ndarray, **new: Any) -> "Episodes":
+        """Index the arrays that have a row for each episode, step and observation, and replace those in `new`."""
+        pick = dict.fromkeys(_BY_STEP, _as_slice(step_rows)) | dict.fromkeys(_BY_OBS, _as_slice(obs_rows))
+        return Episodes(**{name: array[pick.get(name, episodes)] for name, array in self.arrays().items()} | new)
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -157,7 +170,8 @@ class Episodes(Sequence[Episode]):
         rows, steps = slice(*self.obs_edges[i : i + 2]), slice(*self.step_edges[i : i + 2])
         reward = None if self.reward is None else self.reward[steps]
         state = None if self.state is None else self.state[rows]
-        return Episode(self.obs[rows], self.action[steps], reward, state, _MEANING[self.ending[i]])
+        frames = None if self.frames is None else self.frames[rows]
+        return Episode(self.obs[rows], self.action[steps], reward, state, _MEANING[self.ending[i]], frames)
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -175,9 +189,11 @@ class Demos:
     ordered: bool
     """Whether the user chose the observation's columns, and with that their order."""
     images: tuple[Part, ...]
-    """Parts of the observation that the file holds, but that were not loaded. Not stored."""
+    """The images in `episodes.frames`, in order. Without frames, those that the file holds but that are not loaded."""
     doubts: tuple[str, ...]
     """What the check found questionable, to be shown with every result that rests on these demonstrations."""
+    missing: tuple[str, ...]
+    """The parts of the environment's observation that were not recorded. Their columns of `episodes.obs` are 0."""
     checked: str | None = field(default=None, init=False)
     """Identifies the environment whose check these very episodes have passed. `dataclasses.replace` clears it."""
 
@@ -191,10 +207,14 @@ class Demos:
         ordered: bool = False,
         images: Sequence[Part] = (),
         doubts: Sequence[str] = (),
+        missing: Sequence[str] = (),
     ) -> None:
         packed = episodes if isinstance(episodes, Episodes) else Episodes.join(episodes)
         vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
         vars(self).update(parts=tuple(parts), ordered=ordered, images=tuple(images), doubts=tuple(doubts))
+        vars(self).update(missing=tuple(missing))
+        if packed.frames is not None and (width := packed.frames.shape[1]) != sum(part.width for part in self.images):
+            raise InputError(f"The frames have {width:,} values a row, so `images` must list parts of that total size.")
 
     def marked_checked(self, checked: str | None) -> "Demos":
         """The same demonstrations, with `checked` set."""
@@ -209,13 +229,17 @@ class Demos:
         return self.episodes.obs.shape[1]
 
     @property
+    def has_actions(self) -> bool:
+        return self.episodes.action.size > 0
+
+    @property
     def discrete(self) -> bool:
         """Whether the actions are one column of whole numbers. Only the environment can say if they are choices."""
         return self.episodes.action.ndim == 1
 
     @property
     def action_dim(self) -> int:
-        """Columns of one action: 1 if discrete."""
+        """Columns of one action: 1 if discrete, and 0 without actions."""
         return 1 if self.discrete else self.episodes.action.shape[1]
 
     @property
@@ -258,10 +282,10 @@ class Demos:
 
     def digest(self) -> str:
         """SHA-256 of the episodes: the same for the same data, whichever format it came from."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256("\n".join(self.missing).encode())
         for name, array in self.episodes.arrays().items():
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).data)
+            digest.update(np.ascontiguousarray(array).ravel().data)
         return digest.hexdigest()
 
     def save(self, file: str | Path | IO[bytes]) -> None:
@@ -270,6 +294,7 @@ class Demos:
             with replacing(Path(file), f".{os.getpid()}") as stream:
                 return self.save(stream)
         facts = {name: getattr(self, name) for name in (*_STORED, "checked")}
+        facts["images"] = () if self.episodes.frames is None else self.images
         header = json.dumps({"version": VERSION, **facts}, default=asdict)
         np.savez(file, allow_pickle=False, **{HEADER: np.array(header)}, **self.episodes.arrays())
 
@@ -291,7 +316,7 @@ class Demos:
         if header["version"] not in (1, VERSION):
             raise InputError(f"It has format version {header['version']}, newer than {VERSION}. Upgrade copt.")
         episodes = Episodes(**{name: arrays[name] for name in arrays if name != HEADER})
-        header["parts"] = map(Part.from_dict, header.get("parts", ()))
+        header |= {name: map(Part.from_dict, header.get(name, ())) for name in ("parts", "images")}
         demos = cls(episodes, **{name: header[name] for name in _STORED if name in header})
         return demos.marked_checked(header.get("checked"))
 
@@ -310,11 +335,15 @@ def end_to_end(pieces: Sequence[np.ndarray], name: str) -> np.ndarray:
     return np.concatenate(pieces)
 
 
+def _as_slice(rows: np.ndarray) -> np.ndarray | slice:
+    return slice(rows[0], rows[-1] + 1) if len(rows) and (np.diff(rows) == 1).all() else rows
+
+
 def _matrix(values: Any, what: str) -> np.ndarray:
     array = np.asarray(values)
-    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
+    if array.dtype.kind not in "biuf" or not array.ndim or not len(array):
         raise InputError(f"The {what} must be rows of numbers, not {array.dtype} of shape {array.shape}.")
-    return array.reshape(len(array), -1)
+    return array.reshape(len(array), prod(array.shape[1:]))
 
 
 def _columns(episode: Episode) -> dict[str, Any]:

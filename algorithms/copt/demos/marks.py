@@ -18,6 +18,8 @@ def is_checked(demos: Demos, spec: EnvSpec) -> bool:
     """Whether these very episodes were marked for this environment."""
     if demos.checked is None or demos.checked != _mark(demos, spec):
         return False
+    if not demos.has_actions:
+        return True
     low, high = map(np.float32, spec.action_bounds or (-np.inf, np.inf))
     return bool(np.all((demos.episodes.action >= low) & (demos.episodes.action <= high)))
 

@@ -35,13 +35,6 @@ def shift_actions(episodes: Episodes, offset: int) -> Episodes:
         has_final, ending = np.ones_like(has_final), np.where(has_final | (lost > 1), NOT_TERMINATED, ending)
     first_step = episodes.step_edges[:-1][kept]
     rows = spans(episodes.obs_edges[:-1][kept] + max(-offset, 0), steps + has_final)
-    return Episodes(
-        obs=episodes.obs[rows],
-        action=episodes.action[spans(first_step + max(offset, 0), steps)],
-        reward=None if episodes.reward is None else episodes.reward[spans(first_step + lost, steps)],
-        state=None if episodes.state is None else episodes.state[rows],
-        steps=steps,
-        has_final=has_final,
-        ending=ending,
-        resumed=None if episodes.resumed is None else episodes.resumed[kept],
-    )
+    action = episodes.action[spans(first_step + max(offset, 0), steps)]
+    changed = {"action": action, "steps": steps, "has_final": has_final, "ending": ending}
+    return episodes.select(kept, spans(first_step + lost, steps), rows, **changed)
