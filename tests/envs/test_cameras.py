@@ -148,4 +148,4 @@ def test_a_stored_state_gives_the_frame_that_was_seen_whichever_thread_steps(wal
 def test_a_machine_that_cannot_render_says_what_to_install():
     code = "from copt.envs import *; make_env(EnvSpec('dm_control/cartpole-swingup', pixels=True))"
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | {"MUJOCO_GL": "off"}, capture_output=True)
-    assert b"InputError: This machine cannot render" in done.stderr and b"libosmesa6" in done.stderr
+    assert b"cannot render the camera of dm_control/cartpole-swingup" in done.stderr and b"libosmesa6" in done.stderr

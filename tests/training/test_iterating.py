@@ -19,8 +19,8 @@ from copt.errors import InputError
 from copt.local import trainer_for
 from copt.methods import build_method
 from copt.rollout.evaluation import Reference, end_distance
-from copt.training import snapshots
 from copt.training.plan import Plan, Run, rows_of
+from copt.training.snapshot_format import Snapshot
 from copt.training.trainer import Trainer
 from copt.training.workers import Worker
 
@@ -141,7 +141,7 @@ def test_a_version_1_snapshot_trains_on_but_not_under_options_added_since():
         trainer.load_snapshot(data)
         return trainer
 
-    assert snapshots.unpack(data)[0]["version"] == 1
+    assert Snapshot.read(data).facts["version"] == 1
     assert [x["env_steps"] for x in finish(load()).evaluations[0]] == [0, 100, 200]
     with pytest.raises(InputError, match="history=1, not 2"):
         load(history=2)

@@ -63,7 +63,9 @@ class _Renderer:
         self._viewport = mujoco.MjrRect(0, 0, SIDE, SIDE)
 
     def load(self, camera: Camera) -> mujoco.MjrContext:
-        self._opengl = self._opengl or _open_opengl()
+        if self._opengl is None:
+            self._opengl = _open_opengl()
+            atexit.register(setattr, self, "_opengl", None)  # freed any later, it finds its library half unloaded
         if camera.task not in self._tasks:
             model = copy(camera.model)  # videos of the simulation keep their quality
             quality = model.vis.quality
@@ -90,7 +92,6 @@ def _open_opengl() -> Any:
     os.environ.setdefault("MESA_SHADER_CACHE_DISABLE", "true")  # it would write into the home folder
     context = import_module(f"mujoco.{_backend()}").GLContext(SIDE, SIDE)
     context.make_current()
-    atexit.register(context.free)  # any later, the library would be half unloaded
     return context
 
 

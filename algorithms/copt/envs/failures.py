@@ -2,6 +2,7 @@
 
 import traceback
 from pathlib import Path
+from platform import node
 from typing import NamedTuple
 
 from copt.errors import InputError
@@ -30,7 +31,7 @@ def lacks_opengl(error: BaseException) -> bool:
 
 def cannot_render(name: str, error: BaseException) -> InputError:
     """The error for an environment that observes through a camera, on a machine that cannot draw its frames."""
-    return InputError(f"This machine cannot render the camera of {name} ({describe(error)}). {NO_OPENGL}")
+    return InputError(f"The machine {node()} cannot render the camera of {name} ({describe(error)}). {NO_OPENGL}")
 
 
 class Failure(NamedTuple):

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from copt.rllib.config import ImitationConfig
 from copt.rllib.learner import Learners
 from copt.rllib.module import ImitationModule
 from copt.rllib.runner import LocalRunner, RemoteRunners, inference_module
+from copt.training import snapshots
 from copt.training.evaluator import Entry
+from copt.training.snapshots import SnapshotSource
 from copt.training.trainer import Trainer
 
 SNAPSHOT = "snapshot"
@@ -145,8 +148,12 @@ class Imitation(Algorithm):
         """The whole state in our own format, which unlike RLlib's holds no pickle."""
         return self.trainer.snapshot()
 
-    def load_snapshot(self, data: bytes) -> None:
-        """Carry on from a snapshot. One that is damaged, or was taken under other settings, raises `InputError`."""
+    def save_snapshot(self, path: str | Path) -> None:
+        """Write `snapshot()` to a file, without holding it in memory."""
+        snapshots.capture(self.trainer).save(path)
+
+    def load_snapshot(self, data: SnapshotSource) -> None:
+        """Carry on from a snapshot's bytes or file. One that is damaged or has other settings is an `InputError`."""
         self.trainer.load_snapshot(data)
 
     def get_checkpointable_components(self) -> list[Any]:

@@ -1,8 +1,12 @@
 """The Learner holds the agent. Its update replaces RLlib's, which would take every loss from one forward pass."""
 
-from collections.abc import Sequence
-from typing import Any
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -14,6 +18,7 @@ from torch import Tensor
 from copt.core.agent import LearnerStatus, Replica, Weights
 from copt.core.batch import Rows
 from copt.training.plan import Plan
+from copt.training.snapshot_format import Snapshot, is_bulky, joined
 
 
 def average_over_learners(gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -28,6 +33,8 @@ class ImitationLearner(TorchLearner):
     """Its module holds the very networks that the agent trains."""
 
     config: Any
+    _lent: Weights
+    _received: IO[bytes] | None = None
 
     def start(self, plan: Plan) -> None:
         """Allocate the agent. The demonstrations come this way, not in the config that every runner gets too."""
@@ -48,6 +55,44 @@ class ImitationLearner(TorchLearner):
         """Store one round of rows, and take every update that is then due."""
         columns = training_data.batch[DEFAULT_MODULE_ID]
         return {"progress": self.agent.learn(Rows(*(columns[name] for name in Rows._fields)), env_steps)}
+
+    # A remote learner's camera frames travel in pieces, or Ray's object store would hold a second copy of them.
+
+    def lend_state(self) -> tuple[Weights, dict[str, tuple[int, ...]]]:
+        """The agent's state without its frames, and the shapes of those, which `lent_rows` then hands out."""
+        state = self.agent.state()
+        self._lent = {key: state.pop(key) for key in list(state) if is_bulky(state[key])}
+        return state, {key: frames.shape for key, frames in self._lent.items()}
+
+    def lent_rows(self, key: str, rows: slice) -> np.ndarray:
+        """Some of the frames that `lend_state` left out. After the last, they are let go."""
+        frames = self._lent[key] if rows.stop < len(self._lent[key]) else self._lent.pop(key)
+        return frames[rows]
+
+    def receive(self, piece: bytes, *, first: bool) -> None:
+        """Keep the next piece of a snapshot on disk."""
+        if first or self._received is None:
+            self._received = tempfile.TemporaryFile()  # noqa: SIM115
+        self._received.write(piece)
+
+    def load_received(self) -> None:
+        """Load the agent's state from the pieces received."""
+        file, self._received = self._received, None
+        assert file is not None
+        with file:
+            self.agent.load_state(Snapshot.read(file).groups["agent"])
+
+
+@dataclass(frozen=True)
+class _RemoteFrames:
+    """Stands in for an array of frames in a snapshot, and fetches each slice as it is written."""
+
+    shape: tuple[int, ...]
+    fetch: Callable[[slice], np.ndarray]
+    dtype = np.dtype(np.uint8)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.fetch(rows)
 
 
 class Learners:
@@ -79,11 +124,20 @@ class Learners:
     def weights(self, *names: str) -> dict[str, Weights]:
         return self._each(lambda learner: learner.agent.weights(*names), first_only=True)
 
-    def state(self) -> Weights:
-        return self._each(lambda learner: learner.agent.state(), first_only=True)
+    def state(self) -> dict[str, Any]:
+        def fetch(key: str, rows: slice) -> np.ndarray:
+            return self._each(lambda learner: learner.lent_rows(key, rows), first_only=True)
+
+        state, shapes = self._each(lambda learner: learner.lend_state(), first_only=True)
+        return state | {key: _RemoteFrames(shape, partial(fetch, key)) for key, shape in shapes.items()}
 
     def load_state(self, state: Weights) -> None:
-        self._each(lambda learner: learner.agent.load_state(state))
+        if self.group.is_local or not any(map(is_bulky, state.values())):
+            self._each(lambda learner: learner.agent.load_state(state))
+            return
+        for number, piece in enumerate(joined(Snapshot({}, {"agent": state}).pieces())):
+            self._each(lambda learner, piece=piece, first=not number: learner.receive(piece, first=first))
+        self._each(lambda learner: learner.load_received())
 
     def set_module_state(self, state: Weights) -> None:
         """Load networks and scaling into every learner."""

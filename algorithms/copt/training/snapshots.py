@@ -1,40 +1,41 @@
-"""Resuming: what a snapshot of training holds, when it may be restored, and its format.
-
-A snapshot is safetensors holding arrays and versioned JSON, then a CRC-32. Loading one runs no code.
-"""
+"""Resuming: what a snapshot of training holds, and when it may be restored."""
 
 from __future__ import annotations
 
 import json
 from collections import deque
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from zlib import crc32
-
-import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
 
 from copt import migrations
-from copt.core.agent import Weights
 from copt.errors import InputError
 from copt.redaction import masked
 from copt.rollout.sampler import Cursor
+from copt.spaces import Spaces
 from copt.training.evaluator import Candidate, Queued
 from copt.training.plan import Plan
+from copt.training.snapshot_format import Snapshot
 
 if TYPE_CHECKING:
     from copt.training.trainer import Trainer
 
-VERSION = 2
-FACTS = "facts.json"
-CHECKSUM_BYTES = 4
+SnapshotSource = Snapshot | bytes | str | Path
+"""A snapshot, its file's contents, or that file's path."""
 
 _TRAINER_FIELDS = ("env_steps", "wall_s", "evaluated_at", "errors", "tracebacks")
 
 
 def take(trainer: Trainer) -> bytes:
-    """The trainer's whole state. It first waits for the evaluations that are under way."""
+    """`capture` as the contents of a file."""
+    return bytes(capture(trainer))
+
+
+def capture(trainer: Trainer) -> Snapshot:
+    """The trainer's whole state. It first waits for the evaluations that are under way.
+
+    Camera frames are not copied, so write the snapshot before training goes on.
+    """
     plan, evaluator, cursors = trainer.plan, trainer.evaluator, trainer.collector.cursors
     evaluator.collect(keep=0)
     groups = {
@@ -62,12 +63,13 @@ def take(trainer: Trainer) -> bytes:
         "stopped": [stored(candidate) for candidate in evaluator.stopped.values()],
         "queue": [[stored(queued.candidate), queued.entry] for queued in evaluator.queue],
     }
-    return pack(facts, groups)
+    return Snapshot(facts, groups)
 
 
-def restore(trainer: Trainer, data: bytes) -> None:
+def restore(trainer: Trainer, source: SnapshotSource) -> None:
     """Put the trainer into the state of a snapshot, after checking that it belongs to the same plan."""
-    facts, groups = unpack(data)
+    snapshot = source if isinstance(source, Snapshot) else Snapshot.read(source)
+    facts, groups = snapshot.facts, snapshot.groups
     plan, evaluator = trainer.plan, trainer.evaluator
     if facts["identity"] != _identity(plan):
         raise InputError(f"The checkpoint is of {facts['identity']}, not of {_identity(plan)}.")
@@ -119,15 +121,20 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "architecture": asdict(plan.architecture),
         "hyperparameters": [masked(run.method.settings()) for run in plan.runs],
     }
-    return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
+    return _as_read(settings)
+
+
+def _as_read(values: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(values, default=lambda value: type(value).__name__))
 
 
 def _require_same_settings(stored: dict[str, Any], current: dict[str, Any]) -> None:
+    spaces = Spaces.from_dict(stored["architecture"]["spaces"])  # with the fields that it is too old to have
     pairs = [
         *zip(map(migrations.hyperparameters, stored["hyperparameters"]), current["hyperparameters"], strict=True),
         (stored["env"], current["env"]),
         ({"envs_per_run": stored["envs_per_run"]}, {"envs_per_run": current["envs_per_run"]}),
-        (stored["architecture"], current["architecture"]),
+        (stored["architecture"] | {"spaces": _as_read(asdict(spaces))}, current["architecture"]),
     ]
     for old, new in pairs:
         if changed := [
@@ -151,32 +158,3 @@ def _from_version_1(facts: dict[str, Any], plan: Plan) -> dict[str, Any]:
         "stopped": [],
         "queue": [],
     }
-
-
-def pack(facts: dict[str, Any], groups: dict[str, Weights]) -> bytes:
-    """JSON values and named groups of arrays as one file."""
-    arrays = {
-        f"{group}/{key}": np.require(x, requirements="C") for group, xs in groups.items() for key, x in xs.items()
-    }
-    text = json.dumps({"version": VERSION, **facts}).encode()
-    body = save(arrays | {FACTS: np.frombuffer(text, np.uint8)})
-    return body + crc32(body).to_bytes(CHECKSUM_BYTES)
-
-
-def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, Weights]]:
-    """The inverse of `pack`. A damaged file raises `InputError`."""
-    body = data[:-CHECKSUM_BYTES]
-    try:
-        if crc32(body).to_bytes(CHECKSUM_BYTES) != data[-CHECKSUM_BYTES:]:
-            raise ValueError("its checksum is wrong")
-        arrays = load(body)
-        facts = json.loads(arrays.pop(FACTS).tobytes())
-    except (SafetensorError, KeyError, ValueError) as error:
-        raise InputError(f"The checkpoint is damaged ({error}). Use an earlier one.") from error
-    if facts["version"] not in (1, VERSION):
-        raise InputError(f"The checkpoint has format version {facts['version']}; upgrade copt to read it.")
-    groups: dict[str, Weights] = {}
-    for name, array in arrays.items():
-        group, key = name.split("/", 1)
-        groups.setdefault(group, {})[key] = array
-    return facts, groups

@@ -4,7 +4,6 @@ Tune's own checkpoints are not used, so a retry after a crash and `copt resume` 
 """
 
 import gc
-import io
 import platform
 import tempfile
 import time
@@ -24,7 +23,9 @@ from copt.envs.failures import Failure, describe
 from copt.errors import InputError
 from copt.methods import build_method
 from copt.redaction import redact, remember
+from copt.training import snapshots
 from copt_service.experiment_keys import Checkpointing, Resources
+from copt_service.tuning import transfers
 from copt_service.tuning.checkpoints import Checkpoints
 from copt_service.tuning.prints import Capture
 from copt_service.tuning.storage import Folder
@@ -221,7 +222,8 @@ class ImitationTrial(tune.Trainable):
         given = self.given
         demos = None
         if given.demos:  # the driver has checked them; a version 1 folder's copy does not say so
-            demos = mark_checked(Demos.load(io.BytesIO(given.out.read(given.demos))), given.spec)
+            with transfers.opened(given.out, given.demos) as file:
+                demos = mark_checked(Demos.load(file), given.spec)
         with tempfile.TemporaryDirectory() as init:
             for name in given.out.names(given.init) if given.init else []:
                 Path(init, name).write_bytes(given.out.read(f"{given.init}/{name}"))
@@ -245,7 +247,7 @@ class ImitationTrial(tune.Trainable):
         """Write the checkpoint and the policies. Training goes on if that fails, but cannot finish with no policy."""
         started = time.monotonic()
         if keep := self.given.checkpointing.keep:
-            snapshot = self.algorithm.snapshot()
+            snapshot = snapshots.capture(self.algorithm.trainer)
             try:
                 self.given.checkpoints.save(snapshot, 1 if report.ending == "finished" else keep)
                 report.checkpointed = True
