@@ -1,20 +1,26 @@
 """Compiled updates against plain ones, on a GPU too where there is one."""
 
+import multiprocessing
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from zlib import crc32
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from fixed_rounds import SPACES, fragment
 from toy_tasks import tiny
 
-from copt.core import devices, optimisers
+from copt.core import devices, kernels, optimisers
 from copt.core.agent import Agent, Run
 from copt.core.batch import Rows
 from copt.core.draws import Draws
-from copt.core.kernels import Kernel, can_compile
+from copt.core.kernels import CACHE_VARIABLE, Kernel, can_compile
 from copt.core.programs import fast_maths
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -93,13 +99,45 @@ def test_a_second_core_changes_no_result(name, apart):
     assert helped.progress().concurrent and helped._update_loop.threaded == apart
 
 
-def test_an_automatic_compilation_that_fails_half_way_falls_back_with_a_notice(monkeypatch):
-    def compile_all_but_the_last(kernel, arguments):
-        if getattr(kernel.function.args[0], "name", "") == "targets":
-            raise RuntimeError("C++ compile error\n\nmain.cpp:1:10: fatal error: Python.h: No such file or directory")
-        return lambda pool, *inputs: kernel.function(Draws(pool), *inputs)
+@needs_compiler
+@pytest.mark.slow
+def test_a_helper_compiles_what_the_learner_then_finds_in_the_cache(tmp_path, monkeypatch):
+    from torch._dynamo.utils import counters
 
-    monkeypatch.setattr(Kernel, "_compile", compile_all_but_the_last)
+    def clone_beside_a_helper(agent):
+        agent.cores, agent.spare_core = 2, True
+        agent.pretrain()
+        [helper] = multiprocessing.active_children()
+        helper.join()
+
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    counters.clear()
+    helped = updated("sqil", True, device="cpu", prepare=clone_beside_a_helper)
+    assert (counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"]) == (0, 4)
+    np.testing.assert_equal(helped.state(), updated("sqil", True, device="cpu", prepare=Agent.pretrain).state())
+
+
+@pytest.mark.parametrize(("process", "expected"), [("MainProcess", ["c", "a", "b"]), (kernels.HELPER, ["a", "c"])])
+def test_a_kernel_that_another_process_holds_is_left_for_last_and_not_waited_for_for_ever(
+    process, expected, tmp_path, monkeypatch
+):
+    compiled = []
+    fakes = [SimpleNamespace(graph=SimpleNamespace(code=n), compile=partial(compiled.append, n)) for n in "abc"]
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(kernels, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(multiprocessing.current_process(), "name", process)
+    with FileLock(tmp_path / "locks" / f"copt-{crc32(b'b'):08x}"), ThreadPoolExecutor(1) as other:
+        other.submit(kernels.compile_all, fakes).result()
+    assert compiled == expected
+
+
+def test_an_automatic_compilation_that_fails_half_way_falls_back_with_a_notice(monkeypatch):
+    def compile_all_but_the_critic(kernel):
+        if getattr(kernel.function.args[0], "name", "") == "critic":
+            raise RuntimeError("C++ compile error\n\nmain.cpp:1:10: fatal error: Python.h: No such file or directory")
+        kernel._compiled = lambda pool, *inputs: kernel.function(Draws(pool), *inputs)
+
+    monkeypatch.setattr(Kernel, "compile", compile_all_but_the_critic)
     fallen = updated("dac", "auto", device="cpu")
     np.testing.assert_equal(fallen.state(), updated("dac", False, device="cpu").state())
     [notice] = fallen.progress().notices

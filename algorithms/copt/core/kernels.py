@@ -2,15 +2,19 @@
 
 import copyreg
 import os
+import platform
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from multiprocessing import current_process
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 from zlib import crc32
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from copt.cache import cache_dir
@@ -18,6 +22,10 @@ from copt.core.draws import Draws
 from copt.core.lowering import FOR_CPU, FOR_GPU
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+HELPER = "copt-compile"
+"""The name of a process that compiles only to fill the cache."""
+PATIENCE_S = 180
+"""How long to wait for a kernel that another process is compiling, before compiling it here too."""
 
 # Inductor's cache key is a pickle, in which a memory format is named after whichever loaded module first imported
 # torch. Two programs would then compile the same kernel twice.
@@ -49,6 +57,8 @@ class Kernel:
         self.function, self.state, self.tables = function, state, tables
         self.width = 0
         self.compiling = False
+        self.examples: tuple[Tensor, ...] = ()
+        """The arguments of the first call after `compiling` was set. The kernel is compiled for their layout."""
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, draws: Draws, *inputs: Tensor) -> Any:
@@ -58,17 +68,20 @@ class Kernel:
             self.width = draws.used - before
             return result
         arguments = (draws.uniform(self.width), *inputs)
-        self._compiled = self._compiled or self._compile(arguments)
-        return self._compiled(*arguments)
+        if self._compiled:
+            return self._compiled(*arguments)
+        self.examples = self.examples or arguments
+        return self.function(Draws(arguments[0]), *inputs)
 
-    def _trace(self, arguments: tuple[Tensor, ...]) -> torch.fx.GraphModule:
+    @cached_property
+    def graph(self) -> torch.fx.GraphModule:
         """The step with its backward pass and optimiser as one flat graph of the arguments and the state.
 
         `torch.compile` cannot take the step as written, since it has no double backward for gradient penalties.
         """
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        count = len(arguments)
+        arguments, count = self.examples, len(self.examples)
 
         def flat(tensors: list[Tensor]) -> list[Tensor]:
             return list(self.function(Draws(tensors[0]), *tensors[1:count]) or ())
@@ -86,18 +99,17 @@ class Kernel:
         graph.recompile()
         return graph
 
-    def _compile(self, arguments: tuple[Tensor, ...]) -> Callable[..., Any]:
-        """These names are private to torch. If one is gone, compiling fails, and the caller can go on without it."""
+    def compile(self) -> None:
+        """Compile the graph, or load it from the cache.
+
+        These names are private to torch. If one is gone, compiling fails, and the caller can go on without it.
+        """
         from torch import _guards, _inductor
-        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
         from torch._subclasses import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-        if os.environ.get(CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():  # torch sets it on import
-            os.environ[CACHE_VARIABLE] = str(cache_dir("kernels"))
-        graph = self._trace(arguments)
+        graph, mode = self.graph, FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         state = [tensor.detach() for tensor in self.state]
-        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
 
         def example(tensor: Tensor) -> Tensor:
             sizes = [DimDynamic.STATIC] * tensor.ndim
@@ -105,16 +117,59 @@ class Kernel:
                 sizes[0] = DimDynamic.DYNAMIC
             return mode.from_tensor(tensor.detach(), symbolic_context=StatelessSymbolicContext(dynamic_sizes=sizes))
 
-        # A C++ wrapper cuts a CPU's call overhead; on a GPU, the captured graph removes it.
-        # The pattern matcher takes seconds to load, and has nothing for these graphs.
-        patches = {"size_asserts": False, "cpp_wrapper": arguments[0].is_cpu, "pattern_matcher": False}
-        if not arguments[0].is_cpu:  # it would tune on random inputs, which index outside the replay
-            patches["triton.autotune_at_compile_time"] = False
-        examples: list[Any] = [example(tensor) for tensor in (*arguments, *self.state)]
-        # Trials that start together need the same kernel. One compiles it, and the others then find it in the cache.
-        lock = FileLock(Path(os.environ[CACHE_VARIABLE], "locks", f"copt-{crc32(graph.code.encode()):08x}"))
-        with lock, torch.no_grad(), _guards.tracing(_guards.TracingContext(mode)):
+        examples: list[Any] = [example(tensor) for tensor in (*self.examples, *self.state)]
+        options = {"config_patches": _inductor_options(self.examples[0].is_cpu)}
+        with torch.no_grad(), _guards.tracing(_guards.TracingContext(mode)):
             compiled = _inductor.standalone_compile(
-                graph, examples, dynamic_shapes="from_tracing_context", options={"config_patches": patches}
+                graph, examples, dynamic_shapes="from_tracing_context", options=options
             )
-        return lambda *inputs: compiled(*inputs, *state)
+        self._compiled = lambda *inputs: compiled(*inputs, *state)
+
+
+def compile_all(kernels: Sequence[Kernel]) -> None:
+    """Compile these kernels, sharing the work with every other process that needs them now.
+
+    Each process takes the kernels that nobody else has locked, and afterwards finds the others in the cache. Tracing
+    takes each step once, so the caller has to restore the state.
+    """
+    locks, taken = _cache_folder() / "locks", []
+    helping = current_process().name == HELPER
+    for kernel in kernels if helping else reversed(kernels):  # from both ends, so that the two meet only once
+        lock = FileLock(locks / f"copt-{crc32(kernel.graph.code.encode()):08x}")
+        if not _compile_under(lock, kernel, 0):
+            taken.append((lock, kernel))
+    for lock, kernel in [] if helping else reversed(taken):
+        if not _compile_under(lock, kernel, PATIENCE_S):
+            kernel.compile()
+
+
+def _compile_under(lock: FileLock, kernel: Kernel, wait_s: float) -> bool:
+    """False if another process still holds the lock after `wait_s`."""
+    with suppress(Timeout), lock.acquire(wait_s):
+        kernel.compile()
+        return True
+    return False
+
+
+def _cache_folder() -> Path:
+    """Point Inductor to our cache, unless the user has chosen one."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    if os.environ.get(CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():  # torch sets it on import
+        os.environ[CACHE_VARIABLE] = str(cache_dir("kernels"))
+    return Path(os.environ[CACHE_VARIABLE])
+
+
+def _inductor_options(on_cpu: bool) -> dict[str, Any]:
+    from torch._inductor import config
+
+    # A C++ wrapper cuts a CPU's call overhead; on a GPU, the captured graph removes it.
+    # The pattern matcher takes seconds to load, and has nothing for these graphs.
+    options = {"size_asserts": False, "cpp_wrapper": on_cpu, "pattern_matcher": False}
+    if not on_cpu:  # it would tune on random inputs, which index outside the replay
+        options["triton.autotune_at_compile_time"] = False
+    elif platform.machine() == "x86_64":  # every C++20 compiler knows AVX, and trying that out takes five seconds
+        options["cpp.vec_isa_ok"] = True
+    if hasattr(config.aot_inductor, "enable_line_tables"):
+        options["aot_inductor.enable_line_tables"] = False
+    return options

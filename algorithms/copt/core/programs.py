@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from copt.core.draws import Draws, derive_seed
-from copt.core.kernels import Kernel
+from copt.core.kernels import Kernel, compile_all
 
 BLOCKS_PER_DRAW = 32
 
@@ -17,15 +17,23 @@ BLOCKS_PER_DRAW = 32
 @contextmanager
 def fast_maths(*, one_thread: bool = False) -> Iterator[None]:
     """TF32 products on a GPU; no denormals, which decaying Adam moments become and which stall a CPU."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1 if one_thread else threads)
     torch.set_flush_denormal(True)
     try:
-        with _tf32():
+        with single_thread() if one_thread else nullcontext(), _tf32():
             yield
     finally:
-        torch.set_num_threads(threads)
         torch.set_flush_denormal(False)
+
+
+@contextmanager
+def single_thread() -> Iterator[None]:
+    """For small operations, which gain nothing from threads, and crawl when one of them waits for a busy core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager
@@ -93,7 +101,8 @@ class Loop:
             for kernel in compiled:
                 kernel.compiling = True
             if compiled:
-                self._once(Draws(self.pool))
+                self._once(Draws(self.pool))  # which shows each kernel its arguments
+                compile_all([kernel for kernel in compiled if kernel.examples])
             if capture:
                 self._capture()
 
