@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from copt.envs import EnvSpec, make_env, reports_success
+from copt.envs.spec import PIXELS
 from copt.errors import InputError
 from copt.redaction import masked_paths
 
@@ -27,6 +28,8 @@ def add_env_flags(parser: argparse.ArgumentParser, *, required: bool = False) ->
     group.add_argument("--env", required=required, help="dm_control/DOMAIN-TASK, a Gymnasium id or module:factory")
     group.add_argument("--env-kwargs", type=_mapping, metavar="JSON", help="its arguments, as in '{\"g\": 9.81}'")
     group.add_argument("--obs-keys", metavar="NAMES", help="the parts of a Dict observation to use, in order")
+    group.add_argument("--pixels", action="store_true", default=None, help="see a dm_control task by its camera alone")
+    group.add_argument("--policy-keys", metavar="NAMES", help="the parts of the observation that a policy may read")
     group.add_argument("--max-episode-steps", type=int, metavar="N", help="the time limit")
     group.add_argument("--success-key", metavar="KEY", help="the info key that reports success")
     group.add_argument("--action-bounds", type=_bounds, metavar="JSON", help="[low, high], as in '[-1, 1]'")
@@ -39,7 +42,9 @@ def spec_from_flags(args: argparse.Namespace, base: EnvSpec | None = None) -> En
         kwargs = base.kwargs | kwargs  # only the secrets that were not stored, so the other arguments stay
     given = {
         "kwargs": kwargs,
-        "obs_keys": args.obs_keys and [key.strip() for key in args.obs_keys.split(",")],
+        "obs_keys": _names(args.obs_keys),
+        "pixels": args.pixels,
+        "policy_keys": _names(args.policy_keys),
         "max_episode_steps": args.max_episode_steps,
         "success": args.success_key,
         "action_bounds": args.action_bounds,
@@ -57,30 +62,34 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     add_env_flags(parser)
 
 
-def policy_from_flags(args: argparse.Namespace) -> tuple[Policy, EnvSpec]:
-    """The saved policy, and an environment that it fits: the one it was trained in, unless the flags differ."""
+def policy_from_flags(args: argparse.Namespace, *, all_parts: bool = True) -> tuple[Policy, EnvSpec]:
+    """The saved policy, and an environment that it fits: the one it was trained in, unless the flags differ.
+
+    The parts outside its `policy_keys` are observed only with `all_parts`, and only in that very environment.
+    """
     import torch
 
     from copt.core.policy import Policy
 
     torch.set_num_threads(1)  # batches are small, and results then do not depend on the machine's cores
     policy = Policy.load(args.policy)
-    spec = spec_from_flags(args, _base_spec(policy.info, args.env))
+    spec = spec_from_flags(args, _base_spec(policy, args, all_parts))
     if hidden := {key: value for key, value in spec.kwargs.items() if masked_paths({key: value})}:
         raise InputError(
             f"This policy's environment takes the secret {', '.join(masked_paths(hidden))}, which is not stored with "
             f"it. Add --env-kwargs {shlex.quote(json.dumps(hidden))} with the real value in place of ***."
         )
     with closing(make_env(spec)) as env:
-        env.require(policy.spaces, "policy")
+        env.require(policy.spaces, "policy", acting_only=True)
     if spec.success:
         reports_success(spec)  # refuses a key that the environment never gives
     return policy, spec
 
 
-def _base_spec(info: dict[str, Any], name: str | None) -> EnvSpec:
+def _base_spec(policy: Policy, args: argparse.Namespace, all_parts: bool) -> EnvSpec:
+    name = args.env
     try:
-        own = EnvSpec(**info["env"])
+        own = EnvSpec(**policy.info["env"])
     except (KeyError, TypeError):
         if name is None:
             raise InputError("This policy does not say which environment it is for. Give --env.") from None
@@ -90,12 +99,22 @@ def _base_spec(info: dict[str, Any], name: str | None) -> EnvSpec:
             f"This policy's environment is {own.id!r}, and building it runs that module's code with the arguments "
             f"{own.kwargs}. If you trust it, name it yourself with --env."
         )
-    if name in (None, own.id):
+    same = name in (None, own.id)
+    if policy.spaces.hidden and not (same and all_parts and not args.obs_keys):
+        read = dict.fromkeys(str(part.path[0]) for part in policy.spaces.policy_parts)
+        own = replace(own, obs_keys=tuple(read), pixels=False, policy_keys=None)
+    if same:
         return own
-    with closing(make_env(name)) as env:
+    # Without the keys, a dm_control task would not offer its camera, and an unsupported part would be refused.
+    needed = (own.obs_keys or (PIXELS,)) if policy.spaces.hidden or own.renders else None
+    with closing(make_env(EnvSpec(name, args.env_kwargs or {}, obs_keys=needed))) as env:
         keys = own.obs_keys if set(own.obs_keys or ()) <= set(env.obs_widths) else None
         bounds = None if env.spaces.discrete else own.action_bounds
     return EnvSpec(name, action_repeat=own.action_repeat, obs_keys=keys, action_bounds=bounds)
+
+
+def _names(text: str | None) -> list[str] | None:
+    return [name.strip() for name in text.split(",")] if text else None
 
 
 def _mapping(text: str) -> dict[str, Any]:

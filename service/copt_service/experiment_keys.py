@@ -78,6 +78,10 @@ class Env(Section):
     """The `info` key that reports success. By default `success` or `is_success`, if present."""
     action_bounds: tuple[float | list[float], float | list[float]] | None = None
     """[low, high], for actions that the environment leaves unbounded. By default they come from the demonstrations."""
+    pixels: bool = False
+    """Observe a dm_control task through its camera alone."""
+    policy_keys: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
+    """The parts of the observation that the policy may read. Training may use the rest. By default all."""
 
     @classmethod
     def from_shorthand(cls, value: Any) -> Any:
@@ -134,10 +138,16 @@ class DemoSource(Section):
                 raise unknown("key", key, [*known, "path", "expert"])
         if self.path and self.expert:
             raise InputError("give either a path or an expert to train, not both")
-        if self.model_extra and not self.path:
-            raise InputError(f"{', '.join(self.model_extra)} says how to read a file, but there is no path. Add one")
         self.read_options()
+        reading = [key for key in self.model_extra or {} if key != "action" or not self.ignores_actions]
+        if reading and not self.path:
+            raise InputError(f"{', '.join(reading)} says how to read a file, but there is no path. Add one")
         return self
+
+    @property
+    def ignores_actions(self) -> bool:
+        """Whether `action: none` is set, which an expert's demonstrations take too."""
+        return [name.lower() for name in self.read_options().action or ()] == ["none"]
 
     def read_options(self) -> ReadOptions:
         try:

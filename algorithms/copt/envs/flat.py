@@ -105,12 +105,9 @@ class FlatEnv(gymnasium.Wrapper):
         """
         own = self.spaces
         if acting_only and spaces.hidden:
-            offered = {part.name: part for part in own.all_parts}
+            offered = {(part.name, part.shape, part.choices, part.is_image) for part in own.all_parts}
             for part in spaces.policy_parts:
-                if part.name not in offered or (offered[part.name].shape, offered[part.name].width) != (
-                    part.shape,
-                    part.width,
-                ):
+                if (part.name, part.shape, part.choices, part.is_image) not in offered:
                     raise InputError(
                         f"The {owner} reads {_listed([part])}, but {self.env_spec.id} has {_listed(own.all_parts)}. "
                         "Use an environment that has that part."
@@ -255,8 +252,8 @@ def _hidden_parts(parts: Sequence[Part], spec: EnvSpec) -> tuple[str, ...]:
     """The parts that `policy_keys` names neither by themselves nor by a Dict that holds them."""
     if not spec.policy_keys:
         return ()
-    if not parts[0].path:
-        raise InputError(f"policy_keys needs Dict observations, but {spec.id} has one array. Remove policy_keys.")
+    if not (parts[0].path and isinstance(parts[0].path[0], str)):
+        raise InputError(f"policy_keys needs Dict observations, which {spec.id} does not have. Remove policy_keys.")
     names = {part.name: ["/".join(map(str, part.path[: n + 1])) for n in range(len(part.path))] for part in parts}
     known = dict.fromkeys(name for own in names.values() for name in own)
     for key in spec.policy_keys:

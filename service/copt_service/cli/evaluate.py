@@ -29,8 +29,8 @@ def _evaluate(args: argparse.Namespace) -> int:
 
         check_video_path(args.video)
     with redirect_stdout(sys.stderr):  # a user's environment may print
-        policy, spec = policy_from_flags(args)
-        played = play(policy, spec, args.episodes, args.seed)
+        policy, spec = policy_from_flags(args, all_parts=False)
+        played = play(policy, spec, args.episodes, args.seed, frames=False)
         if args.video and (problem := write_video(policy.act, spec, args.video, seed=args.seed)):
             print(problem)
     summary, returns = summarise(played), [float(episode.reward.sum()) for episode in played]

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from copt.envs import EnvSpec, make_env
 from copt.envs.failures import NO_OPENGL, lacks_opengl
+from copt.envs.flat import FlatEnv
 from copt.envs.states import can_set_state, set_state
+from copt.errors import InputError
 from copt_service.reports.video import Clip, VideoError, one_line
 
 
@@ -22,9 +24,9 @@ class Stage:
     """One environment, set up to be drawn."""
 
     def __init__(self, spec: EnvSpec, clip: Clip) -> None:
-        self.env = make_env(spec, rewards=False, render=True)
         self.height = clip.height // 2 * 2  # H.264 takes only even sizes
-        self.draw = _painter(self.env, self.height)
+        self.env, self.renders = _built(spec)
+        self.draw = _painter(self.env, self.height) if self.renders else partial(_observed, self.env)
         steps_per_second = (self.env.metadata.get("render_fps") or 30) / spec.action_repeat
         self.stride = max(1, round(steps_per_second / clip.fps))
         self.steps = max(1, round(clip.seconds * steps_per_second))
@@ -50,7 +52,7 @@ class Stage:
 
     def demonstration(self, states: list[Any]) -> list[Image.Image]:
         """Drawn once for all the runs that share it. Empty if the simulator's state cannot be set."""
-        if states != self._demo[0] and can_set_state(self.env):
+        if states != self._demo[0] and self.renders and can_set_state(self.env):
             self.env.reset(seed=0)
             frames = []
             for state in states[: self.steps + 1 : self.stride]:
@@ -58,6 +60,27 @@ class Stage:
                 frames.append(self.frame())
             self._demo = states, frames
         return self._demo[1]
+
+
+def _built(spec: EnvSpec) -> tuple[FlatEnv, bool]:
+    """The environment, and whether it renders. One that does not is filmed through its cameras, if it has any."""
+    try:
+        env = make_env(spec, rewards=False, render=True)
+    except InputError:
+        if not (env := make_env(spec, rewards=False)).spaces.images:
+            raise
+        return env, False
+    return env, not env.spaces.images or "rgb_array" in env.metadata.get("render_modes", ())
+
+
+def _observed(env: FlatEnv) -> np.ndarray:
+    """The images of the latest observation, side by side."""
+    height, views = max(part.image_shape[0] for part in env.spaces.images), []
+    for part in env.spaces.images:
+        image = part.pack(np.reshape(part.find(env.raw_obs), part.shape)).reshape(part.image_shape)
+        image = image[..., :3] if image.shape[-1] >= 3 else image[..., :1].repeat(3, -1)
+        views.append(np.pad(image, ((0, height - len(image)), (0, 0), (0, 0))))
+    return np.hstack(views)
 
 
 def _painter(env: Any, height: int) -> Callable[[], Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ from copt_service.experiment_keys import Experiment
 from copt_service.output import DistinctNames, readable
 from copt_service.results import RunEntry
 from copt_service.tuning.prints import first_lines_only
-from copt_service.tuning.resources import Cluster, Layout
+from copt_service.tuning.resources import Cluster, Layout, live_nodes
 from copt_service.tuning.search import Candidate, by_candidate, candidates, proposals
 from copt_service.tuning.storage import check_writable
 from copt_service.tuning.stored import ExperimentPlan, RunPlan, TaskRecord, TrialPlan
@@ -28,6 +28,8 @@ from copt_service.tuning.targets import check_targets
 from copt_service.tuning.tasks import Prepared, prepare
 
 MAX_RUNS = 20_000
+PROCESS_BYTES = 1 << 30
+"""About what a trial's process takes besides its runs."""
 OPTUNA_CANDIDATES_AT_ONCE = 8  # more at once would be a random search
 
 
@@ -57,7 +59,10 @@ class Draft:
 
     @property
     def size(self) -> int:
-        return self.method.bytes_per_run(self.task.spaces, self.task.task.env_steps)
+        """The bytes that the run takes, with the demonstrations' frames."""
+        frames = self.task.demos.episodes.frames if self.task.demos and self.num_demos else None
+        shown = 0 if frames is None else frames.nbytes
+        return self.method.bytes_per_run(self.task.spaces, self.task.task.env_steps) + shown
 
 
 def method_of(experiment: Experiment, name: str, candidate: Candidate, device: str = "cpu", envs: int = 1) -> Method:
@@ -101,6 +106,7 @@ def planned(experiment: Experiment, *, dry: bool = False) -> Launch:
     """A new experiment's trials on the running Ray. Unless `dry`, the store for checkpoints is tried by writing."""
     tasks = prepare_tasks(experiment)
     cluster = Cluster.survey(experiment.resources)
+    check_cameras(tasks)
     check_drafts(drafts := first_drafts(experiment, tasks, cluster.device(experiment.resources)))
     records = [TaskRecord(name=task.task.name, stem=task.task.stem, fingerprint=task.fingerprint) for task in tasks]
     plan = ExperimentPlan(experiment=experiment, tasks=records, trials=pack(experiment, drafts, cluster))
@@ -123,6 +129,14 @@ def prepare_tasks(
             check_targets(experiment, task, imitates=all(needs_demos))
             task.fingerprint = fingerprint(task.task.spec)
     return prepared
+
+
+def check_cameras(tasks: list[Prepared]) -> None:
+    """Refuse a cluster in which some node cannot render. This node has already built every environment."""
+    from copt_service.jobs.preflight import check_nodes  # that package imports this one
+
+    if len(live_nodes()) > 1 and (specs := [asdict(task.task.spec) for task in tasks if task.spaces.images]):
+        check_nodes(specs)
 
 
 def expert_experiments(experiment: Experiment) -> list[Experiment]:
@@ -234,7 +248,9 @@ def _needs_trainers_checks(item: Draft) -> bool:
     task = item.task
     unbounded = not all(map(math.isfinite, (*task.spaces.low, *task.spaces.high)))
     awaits_expert = item.method.needs_demos and task.demos is None
-    return bool(task.init or unbounded or item.method.relative_actions) and not awaits_expert
+    incomplete = task.demos is not None and (not task.demos.has_actions or task.demos.missing)
+    unusual = task.init or unbounded or incomplete or task.spaces.images or task.spaces.hidden
+    return bool(unusual or item.method.relative_actions) and not awaits_expert
 
 
 def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster, taken: Iterable[str] = ()) -> list[TrialPlan]:
@@ -249,7 +265,7 @@ def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster, taken: I
         item.run.name = names.claim(item.run.name)
     resources, search = experiment.resources, experiment.search
     largest = max(drafts, key=lambda item: item.size)
-    cluster.check_memory(largest.run.method, largest.size, resources)
+    cluster.check_memory(largest.run.method, largest.size, resources, cameras=bool(largest.task.spaces.images))
     on_gpu = cluster.device(resources) == "cuda"
     stacking = (on_gpu if experiment.stack is None else bool(experiment.stack)) and not (search and search.asha)
     stack_keys = {key: method.stack_key() for key, method in {id(item.method): item.method for item in drafts}.items()}
@@ -270,9 +286,12 @@ def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster, taken: I
     # Stacks that were split for memory keep the share of a GPU that they were sized for.
     together = max(expected, min(len(stacks), int(cluster.total("GPU" if on_gpu else "CPU"))))
 
+    if heaviest := max(map(_reserved, stacks)):
+        together = min(together, cluster.room_for(heaviest, resources))
+
     @cache
-    def layout(runs: int, interacts: bool) -> Layout:
-        chosen = cluster.layout(experiment, trials=together, runs=runs, interacts=interacts)
+    def layout(runs: int, interacts: bool, memory: int = 0) -> Layout:
+        chosen = cluster.layout(experiment, trials=together, runs=runs, interacts=interacts, memory=memory)
         cluster.check_fit(chosen, resources)
         return chosen
 
@@ -288,11 +307,16 @@ def pack(experiment: Experiment, drafts: list[Draft], cluster: Cluster, taken: I
             env_steps=first.task.task.env_steps * first.method.interacts,
             interacts=first.method.interacts,
             eval_every=experiment.evaluation.every or max(1000, first.task.task.env_steps // 10),
-            layout=layout(1 + len(others), first.method.interacts),
+            layout=layout(1 + len(others), first.method.interacts, _reserved([first, *others])),
             runs=[item.run for item in (first, *others)],
         )
         for first, *others in stacks
     ]
+
+
+def _reserved(stack: list[Draft]) -> int:
+    """The memory to set aside for a stack. Only with cameras can that run out before the cores do."""
+    return sum(item.size for item in stack) + PROCESS_BYTES if stack[0].task.spaces.images else 0
 
 
 def expected_trials(experiment: Experiment, known: int) -> int:

@@ -38,6 +38,8 @@ class Layout(BaseModel, frozen=True):
     cpus_per_runner: float = 1
     learners: int = 0
     cpus_per_learner: float = 1
+    memory: int = 0
+    """The bytes that each learner reserves, so that Ray puts no more camera runs on a node than it can hold."""
 
     @property
     def threads(self) -> int:
@@ -48,10 +50,10 @@ class Layout(BaseModel, frozen=True):
 
     def bundles(self) -> list[Bundle]:
         """In RLlib's order: the trial, its runners, its evaluation runners, its learners."""
-        gpu = {"GPU": self.gpus} if self.gpus else {}
-        main = {"CPU": self.cpus} | ({} if self.learners else gpu)
+        learning = {name: amount for name, amount in (("GPU", self.gpus), ("memory", self.memory)) if amount}
+        main = {"CPU": self.cpus} | ({} if self.learners else learning)
         runners = [{"CPU": self.cpus_per_runner}] * (self.runners + self.evaluators)
-        return [main, *runners, *[{"CPU": self.cpus_per_learner} | gpu] * self.learners]
+        return [main, *runners, *[{"CPU": self.cpus_per_learner} | learning] * self.learners]
 
     def __str__(self) -> str:
         counts = {"runner": self.runners, "evaluation runner": self.evaluators, "learner": self.learners}
@@ -170,7 +172,7 @@ class Cluster:
     def run_bytes(self, resources: Resources, trials: int) -> float:
         """The memory that the runs of one stack may take together."""
         share = self.gpu_share(resources, trials)
-        # A snapshot passes through the host's memory a few times over.
+        # A snapshot copies all of the replay but its frames, and the processes take memory of their own.
         host = (
             (self.largest("memory") or ASSUMED_HOST_GIB * GIB)
             / 4
@@ -178,10 +180,17 @@ class Cluster:
         )
         return min(host, 0.7 * share * self.gpu_bytes) if share else host
 
-    def layout(self, experiment: Experiment, *, trials: int, runs: int, interacts: bool) -> Layout:
+    def room_for(self, size: float, resources: Resources) -> int:
+        """How many trials of `size` bytes the cluster's memory holds at once; at least one."""
+        if self.device(resources) == "cuda":
+            return max(1, int(self.total("GPU") * (self.gpu_bytes // size)))
+        return max(1, int(sum((node.get("memory") or ASSUMED_HOST_GIB * GIB) // size for node in self.nodes)))
+
+    def layout(self, experiment: Experiment, *, trials: int, runs: int, interacts: bool, memory: int = 0) -> Layout:
         """What the experiment asks for, with the rest chosen for one of `trials` trials that holds `runs` runs.
 
         A run never gets more than one runner by default, so that its curve does not depend on the machine's size.
+        On a CPU the trial reserves `memory` bytes, if the nodes state theirs and can hold that much.
         """
         asked = experiment.resources
         gpus = self.gpu_share(asked, trials)
@@ -211,7 +220,9 @@ class Cluster:
             )
             for main, helper in ((threads, 1), (1, 0.5), (0.5, 0.5))  # on a small machine, two may share a core
         ]
-        return next((layout for layout in layouts if fits(layout.bundles(), self.nodes)), layouts[0])
+        chosen = next((layout for layout in layouts if fits(layout.bundles(), self.nodes)), layouts[0])
+        reserving = chosen.model_copy(update={"memory": 0 if gpus else memory})
+        return reserving if fits(reserving.bundles(), self.nodes) else chosen
 
     def check_fit(self, layout: Layout, resources: Resources) -> None:
         if resources.wait_s is not None or fits(layout.bundles(), self.nodes):
@@ -225,14 +236,15 @@ class Cluster:
             "or, if more nodes are coming, set resources.wait_s to wait for them."
         )
 
-    def check_memory(self, name: str, needed: float, resources: Resources) -> None:
+    def check_memory(self, name: str, needed: float, resources: Resources, *, cameras: bool = False) -> None:
         on_gpu = self.device(resources) == "cuda"
         available = self.gpu_bytes if on_gpu else self.largest("memory")
         if available and needed > available and resources.wait_s is None:
             where = "a GPU (resources.gpu_memory_gb)" if on_gpu else "the largest node"
+            fix = "replay_size, or make the images smaller" if cameras else "replay_size, width or batch_size"
             raise InputError(
                 f"A run of {name} needs about {needed / GIB:.1f} GiB, which does not fit the {available / GIB:.1f} GiB "
-                f"of {where}. Lower hyperparameters.replay_size, width or batch_size."
+                f"of {where}. Lower hyperparameters.{fix}."
             )
 
     def __str__(self) -> str:

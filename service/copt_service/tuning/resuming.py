@@ -18,7 +18,7 @@ from copt_service import credentials
 from copt_service.experiment import Experiment, overridden, secret_of
 from copt_service.results import RunEntry, is_extended, is_over, read_runs, read_versioned
 from copt_service.tuning.checkpoints import Checkpoints
-from copt_service.tuning.plan import Launch, method_of, prepare_tasks
+from copt_service.tuning.plan import Launch, check_cameras, method_of, prepare_tasks
 from copt_service.tuning.resources import Cluster, fits
 from copt_service.tuning.storage import check_writable
 from copt_service.tuning.stored import VERSION, ExperimentPlan, TaskRecord, TrialPlan, new_id, upgraded
@@ -69,6 +69,7 @@ def resumed(out: Path, experiment: Experiment, *, moved: bool) -> Launch:
     runs = read_runs(file) if (file := out / "results.json").exists() else []
     tasks = prepare_tasks(experiment, out, {record.name: record.stem for record in plan.tasks})
     launch = Launch(plan, {task.task.name: task for task in tasks}, Cluster.survey(experiment.resources), runs)
+    check_cameras(tasks)
     launch.is_copy = not moved and _is_copy(plan, out)
     if experiment.checkpoints.path:
         check_writable(plan.store(out), dry=launch.is_copy)
@@ -120,7 +121,9 @@ def _refit(launch: Launch, trial: TrialPlan, resized: bool) -> None:
     experiment, cluster, runs = launch.plan.experiment, launch.cluster, len(trial.runs)
     if not resized and fits(trial.layout.bundles(), cluster.nodes):
         return
-    layout = cluster.layout(experiment, trials=len(launch.plan.trials), runs=runs, interacts=trial.interacts)
+    layout = cluster.layout(
+        experiment, trials=len(launch.plan.trials), runs=runs, interacts=trial.interacts, memory=trial.layout.memory
+    )
     if trial.interacts and layout.envs_per_run(runs) != (envs := trial.layout.envs_per_run(runs)):
         raise InputError(
             f"{trial.name} began with {envs} environments a run, and these resources give it "
