@@ -4,7 +4,6 @@ An OpenGL context belongs to one thread, and other libraries assume that theirs 
 happens on one thread of this module's own, whichever thread steps the environment.
 """
 
-import atexit
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -63,9 +62,7 @@ class _Renderer:
         self._viewport = mujoco.MjrRect(0, 0, SIDE, SIDE)
 
     def load(self, camera: Camera) -> mujoco.MjrContext:
-        if self._opengl is None:
-            self._opengl = _open_opengl()
-            atexit.register(setattr, self, "_opengl", None)  # freed any later, it finds its library half unloaded
+        self._opengl = self._opengl or _open_opengl()
         if camera.task not in self._tasks:
             model = copy(camera.model)  # videos of the simulation keep their quality
             quality = model.vis.quality
@@ -90,7 +87,9 @@ class _Renderer:
 def _open_opengl() -> Any:
     os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa's threads cost more than they save on so small a frame
     os.environ.setdefault("MESA_SHADER_CACHE_DISABLE", "true")  # it would write into the home folder
-    context = import_module(f"mujoco.{_backend()}").GLContext(SIDE, SIDE)
+    stock = import_module(f"mujoco.{_backend()}").GLContext
+    # It lasts as long as the process. Freeing it at exit would call a library that is by then half unloaded.
+    context = type("LastingContext", (stock,), {"__del__": lambda context: None})(SIDE, SIDE)
     context.make_current()
     return context
 

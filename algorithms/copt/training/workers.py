@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from copt.core.agent import LearnerStatus, Weights
 from copt.core.batch import Rows
 from copt.core.policy import Policy
+from copt.core.programs import single_thread
 from copt.envs.failures import Failure
 from copt.envs.simulators import Simulator, Simulators
 from copt.methods.learned_reward import LearnedReward
@@ -81,6 +82,7 @@ class Worker:
         self.close()
         self.setup, self.reference = setup, reference
 
+    @single_thread()  # as on a remote runner
     def serve(self, request: Request) -> Sample | list[Evaluation] | list[list[Played]] | list[Failure]:
         """In a stack, an evaluation whose environment raises gives the failure as its result."""
         if self._simulators is None:

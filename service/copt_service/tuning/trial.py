@@ -239,6 +239,7 @@ class ImitationTrial(tune.Trainable):
         self.trained = True
         self.errors = [run["error"] for run in result["runs"]]
         report.phase, report.wall_s, report.runs = result["phase"], float(result["wall_s"]), result["runs"]
+        report.phase = "compiling" if result.get("compiling") else report.phase
         report.counters = {name: int(result[name]) for name in COUNTERS}
         report.decisions = list(result["notices"])
         report.ending = "finished" if result["done"] else None
