@@ -120,7 +120,11 @@ def test_relative_actions_are_offsets_from_the_pusher_and_lose_nothing(agent):
 def test_only_columns_that_track_one_are_relative():
     rows = reach_rows()
     gripper = np.random.default_rng(0).uniform(-1, 1, (len(rows.obs), 1))
-    assert tracked_columns(rows.obs, np.hstack((gripper, rows.action[:, ::-1]))) == (-1, 3, 2)
+    assert tracked_columns(rows._replace(action=np.hstack((gripper, rows.action[:, ::-1]))), Spaces(obs_dim=4)) == (
+        -1,
+        3,
+        2,
+    )
     with pytest.raises(InputError, match="no action in the demonstrations stays near"):
         build_method("bc", {"relative_actions": True}).architecture(SPACES, rows._replace(action=gripper))
 

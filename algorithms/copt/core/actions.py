@@ -5,14 +5,20 @@ import torch
 from torch import Tensor, nn
 
 from copt.core.architecture import Architecture
+from copt.core.batch import Rows
+from copt.spaces import Spaces
 
 TRACKING_ERROR = 0.5
 """An action tracks a column if its root mean square distance from it is under this share of its own deviation."""
 
 
-def tracked_columns(obs: np.ndarray, action: np.ndarray) -> tuple[int, ...]:
-    """For each action column, the observation column that it stays nearest to, or -1 if it tracks none."""
+def tracked_columns(demos: Rows, spaces: Spaces) -> tuple[int, ...]:
+    """For each action column, the column that the policy reads and that it stays nearest to, or -1 for none."""
+    obs, action = demos.obs, demos.action
     errors = np.array([np.sqrt(np.square(obs - column[:, None]).mean(0, np.float64)) for column in action.T])
+    for name in set(spaces.hidden) & set(spaces.columns):
+        errors[:, spaces.columns[name]] = np.inf
+    errors = np.pad(errors, ((0, 0), (0, 1)), constant_values=np.inf)  # a camera alone leaves no columns
     tracks = errors.min(1) < TRACKING_ERROR * action.std(0, np.float64)
     return tuple(np.where(tracks, errors.argmin(1), -1).tolist())
 

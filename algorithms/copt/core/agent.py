@@ -1,9 +1,9 @@
 """The one agent that all methods share. It owns the state of a stack of runs and takes the steps a method declares."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, takewhile
 from math import lcm
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from copt import migrations
 from copt.core.architecture import Architecture
 from copt.core.batch import Batch, Rows
+from copt.core.compile_helpers import start_helpers
 from copt.core.draws import Draws
 from copt.core.features import meeting_offsets
 from copt.core.kernels import Kernel, failure_cause
@@ -24,8 +25,9 @@ from copt.core.programs import Batches, Block, Loop, fast_maths
 from copt.core.replay import REPLAY, ROLLOUTS, Replay
 from copt.core.scaling import Scaling
 from copt.core.schedule import Schedule
-from copt.core.steps import Context, Networks, Step
-from copt.core.stored import Weights
+from copt.core.steps import Context, Networks, Phase, Step
+from copt.core.stored import VISION, Weights
+from copt.core.vision import Vision
 from copt.errors import InputError
 from copt.spaces import Spaces
 
@@ -60,6 +62,8 @@ class LearnerStatus(NamedTuple):
     """Whether `learn` now spends its time outside Python, so that another thread can sample meanwhile."""
     notices: tuple[str, ...] = ()
     """What the user should be told, such as that compiling failed."""
+    compiling: bool = False
+    """Whether the next update will first be compiled, or loaded from the cache."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Agent:
         demos: Rows | None,
         *,
         env_steps: int,
+        frames: np.ndarray | None = None,
         device: torch.device | str = "cpu",
         compile: bool | Literal["auto"] = False,
         architecture: Architecture | None = None,
@@ -99,6 +104,8 @@ class Agent:
         replica: Replica | None = None,
     ) -> None:
         """`env_steps` only bounds the replay. `nets`, if given, come from the method's `build`.
+
+        `frames` holds the images of each observation of the demonstrations, unless their rows do.
 
         If compiling fails, `compile="auto"` goes on without it and leaves a notice, and `True` raises.
         """
@@ -109,7 +116,9 @@ class Agent:
         first = runs[0].method
         self.method = method = first.stack([run.method for run in runs], self.device)
         self.one_thread = len(runs) * first.batch_size * max(first.width, first.policy_width) ** 2 < THREADED_PRODUCT
-        self.spare_core = self.device.type == "cpu" and self.one_thread and torch.get_num_threads() > 1
+        self.cores = torch.get_num_threads() if self.device.type == "cpu" else 1
+        self.spare_core = self.one_thread and self.cores > 1
+        self._compiling_ahead = False
         self.schedule = Schedule(first)
         nets = nets or first.build(architecture or first.architecture(spaces, demos), [run.seed for run in runs])
         self.nets = nets.to(self.device)
@@ -117,6 +126,7 @@ class Agent:
         self.replay = Replay(
             self.scaling,
             demos,
+            frames=frames,
             runs=len(runs),
             capacities=(first.replay_size, first.reward_cycle[2]),
             env_steps=env_steps * first.interacts,
@@ -125,10 +135,11 @@ class Agent:
         if demos is not None:
             self._fit_scaling(first, demos)
 
-        self.phases, self.steps, self.cycle_steps = method.pretraining(), method.steps(), method.cycle_steps()
+        self.phases, self.steps, self.cycle_steps = self._phases(method), method.steps(), method.cycle_steps()
+        self.refits = method.refits(nets.architecture) if method.interacts else []
         self.period = period_of(self.steps)
         declared = chain(*(phase.steps for phase in self.phases), self.steps, self.cycle_steps)
-        learning = [step for step in declared if step.moves]
+        learning = [step for step in (*declared, *(refit.step for refit in self.refits)) if step.moves]
         self.optimisers = nn.ModuleDict(
             {
                 f"{step.name}-{name}": Optimiser(rule.kind, list(getattr(self.nets, name).parameters()))
@@ -139,7 +150,19 @@ class Agent:
         self.losses = {step.name: torch.zeros(len(runs), device=self.device) for step in learning}
         self.clock = torch.zeros((), dtype=torch.int64, device=self.device)
         self.counts = dict.fromkeys(("pretrain_updates", "pretrain_skipped", "updates", "cycles", "env_steps"), 0)
+        self.counts |= dict.fromkeys(("refitted_at", *(refit.step.name for refit in self.refits)), 0)
         self._phase_loops: dict[int, Loop] = {}
+        self._refit_loops: dict[int, Loop] = {}
+        self.vision: Vision | None = getattr(self.nets, "vision", None)
+        self._describe()
+
+    def _phases(self, method: Method) -> list[Phase]:
+        cameras = method.camera_pretraining(self.nets.architecture) if method.needs_demos else []
+        return [*cameras, *method.pretraining()]
+
+    def _describe(self) -> None:
+        if self.vision and self.nets.architecture.clonable:
+            self.replay.describe(self.vision)
 
     def _fit_scaling(self, method: Method, demos: Rows) -> None:
         replay, index = self.replay, self.replay.demo_index()[0]
@@ -157,10 +180,15 @@ class Agent:
         A method that interacts then skips cloning, which would undo what the policy has learned since it was cloned.
         """
         method, architecture = self.runs[0].method, self.nets.architecture
-        if method.architecture_from(policy.architecture, architecture.spaces) != architecture:
+        if method.architecture_from(policy.architecture, architecture.spaces) != replace(
+            architecture, missing=(), actionless=False
+        ):
             raise InputError("The policy to start from reads other features than this agent. Use its architecture.")
         self.scaling.load_state_dict(policy.scaling.state_dict())
         _copy_to_each_run(self.nets.policy, policy.actor)
+        if self.vision:
+            _copy_to_each_run(self.vision, policy.vision)
+            self.replay.describe(self.vision)
         self.method.after_adopting(self.nets)
         if reward is not None and method.reward_networks:
             pairs = [(getattr(self.nets, name), getattr(reward.nets, name, None)) for name in method.reward_networks]
@@ -169,25 +197,29 @@ class Agent:
                     _copy_to_each_run(ours, theirs)
             else:
                 self.notices.append("The saved reward is of another method or width, so only the policy was taken.")
-        if method.interacts and self.phases and self.phases[0].steps[0].name == "cloning":
-            self.counts["pretrain_updates"] = self.counts["pretrain_skipped"] = self.phases[0].count
+        cloning = takewhile(lambda phase: phase.steps[0].name in ("first_vision", "cloning"), self.phases)
+        if method.interacts:
+            self.counts["pretrain_updates"] = self.counts["pretrain_skipped"] = sum(phase.count for phase in cloning)
 
     # Learning
 
     def pretrain(self) -> LearnerStatus:
         """Advance pretraining by one stride."""
+        if self.spare_core:
+            self._compile_ahead()
         done = self.counts["pretrain_updates"]
         for index, phase in enumerate(self.phases):
             if done < phase.count:
                 period = period_of(phase.steps)
                 count = min(-(-PRETRAIN_STRIDE // period) * period, phase.count - done)
-                with fast_maths(one_thread=self.one_thread):
+                with fast_maths(one_thread=self.one_thread and phase.steps[0].name != "first_vision"):
                     if index not in self._phase_loops:
                         self._phase_loops = {index: self._phase_loop(index)}
                     self._phase_loops[index].run(done // period, -(-count // period))
                 self.counts["pretrain_updates"] += count
                 if done + count == phase.count:
                     phase.then(self.nets)
+                    self._describe()
                 break
             done -= phase.count
         return self.progress()
@@ -195,7 +227,9 @@ class Agent:
     def learn(self, rows: Rows, env_steps: int) -> LearnerStatus:
         """Store one round, which brings each run to `env_steps`, and take every update that is then due."""
         counts, schedule = self.counts, self.schedule
-        self.replay.add(rows, ROLLOUTS if schedule.for_reward(counts["env_steps"]) else REPLAY)
+        if self.refits and counts["env_steps"] >= schedule.next_refit(counts["refitted_at"]):
+            self._refit()
+        self.replay.add(rows, ROLLOUTS if schedule.for_reward(counts["env_steps"]) else REPLAY, self.vision)
         counts["env_steps"] = env_steps
         self.update((schedule.updates(env_steps) - counts["updates"]) // self.period)
         if schedule.cycles(env_steps) > counts["cycles"]:
@@ -203,6 +237,30 @@ class Agent:
                 self._cycle_loop.run(counts["cycles"], 1)
             counts["cycles"] += 1
         return self.progress()
+
+    def _refit(self) -> None:
+        """Renew the annotations, and then take any pretraining that has been waiting for them."""
+        counts = self.counts
+        for index, refit in enumerate(self.refits):
+            done = counts[refit.step.name]
+            count = max(int(refit.per_env_step * (counts["env_steps"] - counts["refitted_at"])), refit.first - done)
+            with fast_maths(one_thread=self.one_thread and refit.step.name != "vision"):
+                if index not in self._refit_loops:
+                    self._refit_loops[index] = self._refit_loop(index)
+                self._refit_loops[index].run(done, count)
+                refit.then(self.nets, self.replay)
+            counts[refit.step.name] += count
+        counts["refitted_at"] = counts["env_steps"]
+        while not self._phases_done:
+            self.pretrain()
+
+    @property
+    def _phases_done(self) -> bool:
+        return self.counts["pretrain_updates"] == sum(phase.count for phase in self.phases)
+
+    def _refit_loop(self, index: int) -> Loop:
+        name, architecture = self.refits[index].step.name, self.nets.architecture
+        return self._fastest_loop(name, lambda method: [method.refits(architecture)[index].step], name == "completion")
 
     def update(self, blocks: int) -> None:
         """Take `blocks` times `period` updates, without waiting for the device."""
@@ -213,10 +271,17 @@ class Agent:
 
     def _phase_loop(self, index: int) -> Loop:
         long = self.phases[index].count >= COMPILED_PRETRAINING
-        return self._fastest_loop(f"phase {index}", lambda method: method.pretraining()[index].steps, long)
+        return self._fastest_loop(f"phase {index}", lambda method: self._phases(method)[index].steps, long)
+
+    def _compile_ahead(self) -> None:
+        if self.compile and self.runs[0].method.interacts and not self._compiling_ahead:
+            self._compiling_ahead = True
+            build = partial(self._fastest_loop, "updates", lambda method: method.steps(), True)
+            start_helpers(build, self.cores, one_thread=self.one_thread)
 
     @cached_property
     def _update_loop(self) -> Loop:
+        self._compile_ahead()
         return self._fastest_loop("updates", lambda method: method.steps(), True)
 
     @cached_property
@@ -303,22 +368,29 @@ class Agent:
 
     def progress(self) -> LearnerStatus:
         """The counts, the exploring actor's weights and the latest losses. It waits for the device."""
-        pretrained = self.counts["pretrain_updates"] == sum(phase.count for phase in self.phases)
         return LearnerStatus(
             int(self.clock),
             self.counts["pretrain_updates"] - self.counts["pretrain_skipped"],
-            pretrained,
+            self._phases_done or not self.nets.architecture.clonable,
             self.weights("policy")["policy"],
             _to_numpy(self.losses),
             "_update_loop" in vars(self) and (self.capture or (bool(self.compile) and self.spare_core)),
             tuple(self.notices),
+            self._phases_done and bool(self.compile) and "_update_loop" not in vars(self),
         )
 
     def weights(self, *names: str) -> dict[str, Weights]:
-        """Copies of networks' weights. Besides the method's, there are `scaling` and the `deployed` actor."""
+        """Copies of networks' weights. Besides the method's, there are `scaling` and the `deployed` actor.
+
+        Both that and the `policy` come with the cameras' networks.
+        """
         known = dict(self.nets.named_children()) | {"scaling": self.scaling}
         known["deployed"] = known.get("average", self.nets.policy)
-        return {name: _to_numpy(known[name].state_dict()) for name in names}
+        cameras = _to_numpy(self.vision.state_dict(prefix=VISION)) if self.vision else {}
+        return {
+            name: _to_numpy(known[name].state_dict()) | (cameras if name in ("policy", "deployed") else {})
+            for name in names
+        }
 
     def _tensors(self) -> dict[str, Tensor]:
         """All that an update changes."""

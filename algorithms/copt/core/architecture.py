@@ -1,5 +1,6 @@
 """The shapes of what the networks read and write."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ class Architecture:
     """All that is needed to rebuild an actor and its scaling.
 
     The networks' observation is `history` frames, oldest first, and then the flag of the absorbing state if there is
-    one. A frame is the packed observation followed by the columns derived from it. The networks' action is `chunk`
-    actions in a row.
+    one. A frame is the observation's vector parts, the description of each camera's view, and then the derived
+    columns. The networks' action is `chunk` actions in a row.
     """
 
     spaces: Spaces
@@ -36,6 +37,14 @@ class Architecture:
     """Pairs of observation columns whose difference is a derived column."""
     angles: tuple[int, ...] = ()
     """Observation columns whose sine and cosine are derived columns."""
+    camera_width: int = 0
+    camera_features: int = 0
+    lags: tuple[int, ...] = (0,)
+    """A camera's view is described from its images of so many steps ago."""
+    missing: tuple[str, ...] = ()
+    """The parts of the observation that the recordings lack."""
+    actionless: bool = False
+    """Whether the recordings lack their actions."""
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Architecture":
@@ -49,14 +58,39 @@ class Architecture:
             raise ValueError(f"the columns {named} are not all in the observation")
 
     @property
+    def incomplete(self) -> bool:
+        """Whether the recordings lack actions or parts, which then have to be inferred."""
+        return self.actionless or bool(self.missing)
+
+    @property
+    def clonable(self) -> bool:
+        """Whether the recordings hold the policy's inputs and outputs, so that it can be cloned at once."""
+        return not self.actionless and set(self.missing) <= set(self.spaces.hidden)
+
+    @property
+    def annotated(self) -> bool:
+        """Whether each run writes what it has learned into the replay: descriptions of images, or what was missing."""
+        return self.incomplete or bool(self.spaces.images)
+
+    @property
+    def sight(self) -> int:
+        """Width of the description of one camera's view: its embedding, and its motion if several images are read."""
+        return self.camera_features * min(2, len(self.lags))
+
+    @property
+    def columns(self) -> int:
+        """Width of a frame without its derived columns."""
+        return self.spaces.obs_dim + len(self.spaces.images) * self.sight
+
+    @property
     def frame(self) -> int:
         """Width of one encoded observation."""
-        return self.spaces.obs_dim + len(self.differences) + 2 * len(self.angles)
+        return self.columns + len(self.differences) + 2 * len(self.angles)
 
     @property
     def window(self) -> int:
         """How many of the latest observations a policy has to remember."""
-        return self.history
+        return self.history + self.lags[-1]
 
     @property
     def features(self) -> int:
@@ -79,9 +113,34 @@ class Architecture:
         return self.chunk * ((self.spaces.choices,) if self.spaces.choices else self.spaces.branches)
 
     def present(self, *, derived: bool = True) -> "View":
-        """The newest frame alone, for a network that should not read the history, or the derived columns."""
-        start = (self.history - 1) * self.frame
-        return View(start, start + (self.frame if derived else self.spaces.obs_dim), self.absorbing)
+        """What the recordings hold of the newest frame, for a network that compares them with the learner's steps."""
+        return self._view([self.history - 1], self.missing, derived)
+
+    @property
+    def recorded(self) -> "View":
+        """What the recordings hold of the whole history."""
+        return self._view(range(self.history), self.missing)
+
+    @property
+    def for_policy(self) -> "View":
+        """What the policy may read."""
+        return self._view(range(self.history), self.spaces.hidden)
+
+    def columns_of(self, names: Iterable[str]) -> list[int]:
+        """The columns of a frame that belong to the named parts, without the derived ones."""
+        spans = self.spaces.columns | {
+            image.name: slice(start := self.spaces.obs_dim + place * self.sight, start + self.sight)
+            for place, image in enumerate(self.spaces.images)
+        }
+        return [column for name, span in spans.items() if name in names for column in range(span.start, span.stop)]
+
+    def _view(self, frames: Iterable[int], without: Iterable[str], derived: bool = True) -> "View":
+        sources: list[tuple[int, ...]] = [(column,) for column in range(self.columns)]
+        sources += [*self.differences, *[(angle,) for angle in self.angles] * 2] if derived else []
+        excluded = set(self.columns_of(without))
+        kept = [column for column, source in enumerate(sources) if excluded.isdisjoint(source)]
+        columns = [frame * self.frame + column for frame in frames for column in kept]
+        return View.of(columns + [self.features - 1] * self.absorbing)
 
     def actor(self, runs: int) -> Head:
         """A policy network for each run, with all weights zero."""
@@ -90,22 +149,25 @@ class Architecture:
 
 @dataclass(frozen=True)
 class View:
-    """Some columns of `Batch.obs`, and the flag of the absorbing state if there is one."""
+    """Some columns of `Batch.obs`, as (start, stop) of each run of neighbours."""
 
-    start: int
-    stop: int
-    flag: bool
+    spans: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, columns: Sequence[int]) -> "View":
+        """The view of these columns, which are in rising order."""
+        present = set(columns)
+        starts = [column for column in columns if column - 1 not in present]
+        return cls(tuple(zip(starts, [column + 1 for column in columns if column + 1 not in present], strict=True)))
 
     @property
     def width(self) -> int:
         """How many columns it selects."""
-        return self.stop - self.start + self.flag
+        return sum(stop - start for start, stop in self.spans)
 
     def __call__(self, obs: Tensor) -> Tensor:
-        if self.stop + self.flag == obs.shape[-1]:
-            return obs[..., self.start :]
-        columns = obs[..., self.start : self.stop]
-        return torch.cat((columns, obs[..., -1:]), -1) if self.flag else columns
+        pieces = [obs[..., start:stop] for start, stop in self.spans or [(0, 0)]]
+        return torch.cat(pieces, -1) if len(pieces) > 1 else pieces[0]
 
 
 def _tuples(value: Any) -> Any:

@@ -63,7 +63,7 @@ class Encoder(nn.Module):
             self.register_buffer(name, value, persistent=False)
 
     def frame(self, obs: Tensor) -> Tensor:
-        """Packed observations with their derived columns, unscaled: [..., obs_dim] -> [..., frame]."""
+        """Packed observations with their derived columns, unscaled: [..., columns] -> [..., frame]."""
         derived = []
         if self.architecture.differences:
             derived.append(obs.index_select(-1, self.differences[:, 0]) - obs.index_select(-1, self.differences[:, 1]))
@@ -73,7 +73,7 @@ class Encoder(nn.Module):
         return torch.cat((obs, *derived), -1) if derived else obs
 
     def fit(self, obs: Tensor, floor: float, offsets: Sequence[float] = ()) -> None:
-        """Standardise by the demonstrations' observations [N, obs_dim]; `floor` keeps constant columns finite.
+        """Standardise by the demonstrations' observations [N, columns]; `floor` keeps constant columns finite.
 
         Millimetres matter where two things meet, so each difference is centred on its offset there, and magnified.
         """
@@ -81,15 +81,21 @@ class Encoder(nn.Module):
         self.mean.copy_(mean)
         self.spread.copy_(std + floor)
         self.spread[self.angles] = HIDDEN  # its jump would mislead, and its sine and cosine say all
+        # Cameras' descriptions are standardised already, and nothing is known of the parts that were not recorded.
+        unscaled = self.architecture.columns_of([*self.architecture.missing, *self.architecture.spaces.frame_columns])
+        self.mean[unscaled], self.spread[unscaled] = 0, 1
         for column, (pair, offset) in enumerate(zip(self.differences, offsets, strict=False), obs.shape[-1]):
             self.mean[column] = offset
             self.spread[column] = self.spread[pair].mean() / MAGNIFICATION
 
+    def scaled(self, obs: Tensor) -> Tensor:
+        """[..., columns] -> [..., frame]."""
+        z = (self.frame(obs) - self.mean) / self.spread
+        return compress(z) if self.architecture.compress else z
+
     def forward(self, history: Tensor, terminated: Tensor | None = None) -> Tensor:
-        """[..., history, obs_dim] -> [..., features], or the absorbing state where `terminated` [...] is true."""
-        z = ((self.frame(history) - self.mean) / self.spread).flatten(-2)
-        if self.architecture.compress:
-            z = compress(z)
+        """[..., history, columns] -> [..., features], or the absorbing state where `terminated` [...] is true."""
+        z = self.scaled(history).flatten(-2)
         if not self.architecture.absorbing:
             return z
         z = pad(z, (0, 1))

@@ -10,17 +10,19 @@ from torch import Tensor, nn
 from copt.core.architecture import Architecture
 from copt.core.memory import Memory
 from copt.core.scaling import Scaling
-from copt.core.stored import Weights, load_weights
+from copt.core.stored import Weights, load_actor, load_weights
+from copt.core.vision import Vision, vision_for
 
 
 class _Sampling(nn.Module):
     """Histories and uniforms, both [runs, environments, ...], to a chunk of actions for each environment."""
 
-    def __init__(self, actor: nn.Module, scaling: Scaling) -> None:
+    def __init__(self, actor: nn.Module, scaling: Scaling, vision: Vision | None) -> None:
         super().__init__()
-        self.actor, self.scaling = actor, scaling
+        self.actor, self.scaling, self.vision = actor, scaling, vision
 
     def forward(self, history: Tensor, uniform: Tensor) -> Tensor:
+        history = self.vision(history) if self.vision else history
         unit = self.actor(self.scaling.encoder(history)).sample(uniform)
         # A run can overflow before the trainer sees it diverge, and must not take the others down.
         return self.scaling.actions.from_unit(unit.nan_to_num(), history[..., -1, :])
@@ -33,18 +35,20 @@ class Explorer:
         self.architecture, self._grid = architecture, (runs, envs)
         self.noise_width = architecture.actions
         """How many uniforms `act` takes for each environment."""
-        self.memory = Memory(architecture.spaces, architecture.history, architecture.chunk, runs * envs)
+        self.memory = Memory(architecture.spaces, architecture.window, architecture.chunk, runs * envs)
         with torch.inference_mode(False):  # tracing needs ordinary tensors
             self.actor, self.scaling = architecture.actor(runs).requires_grad_(False), Scaling(architecture)
             load_weights(self.scaling, scaling)
+            self.vision = vision_for(runs, architecture)
+            sampling = _Sampling(self.actor, self.scaling, self.vision).requires_grad_(False)
             example = torch.zeros(runs, envs, *self.memory.frames.shape[1:]), torch.zeros(runs, envs, self.noise_width)
             # Traced, since Python's share of so small a network would cost more than most simulators' steps.
             with warnings.catch_warnings(action="ignore"):  # that the shapes are fixed
-                self._sample = torch.jit.trace(_Sampling(self.actor, self.scaling), example, check_trace=False).forward
+                self._sample = torch.jit.trace(sampling, example, check_trace=False).forward
 
     def load(self, weights: Weights) -> None:
         """Act with these weights of the runs' actors from now on. Actions that are already queued are still played."""
-        load_weights(self.actor, weights)
+        load_actor(self.actor, self.vision, weights)
 
     def act(
         self, obs: np.ndarray, uniform: np.ndarray, *, random: bool = False, active: np.ndarray | None = None

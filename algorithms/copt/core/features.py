@@ -28,7 +28,7 @@ def meeting_columns(demos: Rows) -> tuple[tuple[int, int], ...]:
     At some moment, each varies from episode to episode while their difference hardly does. Coordinates come in runs,
     so the pairs next to a clear one are accepted on weaker evidence.
     """
-    if len(episodes_of(demos)) < FEWEST_EPISODES:
+    if demos.last[:-1].sum() + 1 < FEWEST_EPISODES:
         return ()
     columns = _distinct_columns(demos)
     ratio = _compare(demos, columns)[1].min(0)

@@ -55,7 +55,8 @@ class MlpHead(Head):
 
     def __init__(self, runs: int, architecture: "Architecture", outputs: int = 0) -> None:
         super().__init__()
-        self.actions, inputs, bottleneck = architecture.actions, architecture.features, architecture.trunk
+        self.actions, self.view = architecture.actions, architecture.for_policy
+        inputs, bottleneck = self.view.width, architecture.trunk
         outputs = outputs or self.outputs * self.actions
         self.layers = nn.Sequential(
             *(trunk(runs, inputs, bottleneck) if bottleneck else []),
@@ -70,7 +71,7 @@ class MlpHead(Head):
         )
 
     def logits(self, obs: Tensor) -> Tensor:
-        return self.layers(obs)[..., : self.actions]
+        return self.layers(self.view(obs))[..., : self.actions]
 
 
 class TruncatedHead(MlpHead):
@@ -80,7 +81,7 @@ class TruncatedHead(MlpHead):
     distribution: type[TruncatedNormal | SquashedNormal] = TruncatedNormal
 
     def forward(self, obs: Tensor) -> Distribution:
-        logits, spread = self.layers(obs).chunk(2, -1)
+        logits, spread = self.layers(self.view(obs)).chunk(2, -1)
         return self.distribution(logits, 3.5 * spread.tanh() - 1.5)
 
 
@@ -112,7 +113,7 @@ class MixtureHead(NoisyHead):
 
     def proposals(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The scores [runs, B, modes], and the logits [runs, B, modes, actions]."""
-        out = self.layers(obs).unflatten(-1, (self.modes, 1 + self.actions))
+        out = self.layers(self.view(obs)).unflatten(-1, (self.modes, 1 + self.actions))
         return out[..., 0], out[..., 1:]
 
     def logits(self, obs: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ class CategoricalHead(MlpHead):
         self.branches = architecture.branches
 
     def forward(self, obs: Tensor) -> Distribution:
-        return Categorical(self.layers(obs), self.branches)
+        return Categorical(self.layers(self.view(obs)), self.branches)
 
 
 class StationaryHead(Head):
@@ -139,15 +140,15 @@ class StationaryHead(Head):
 
     def __init__(self, runs: int, architecture: "Architecture") -> None:
         super().__init__()
-        width, actions = architecture.width, architecture.actions
-        body = mlp(runs, architecture.features, width, self.BOTTLENECK, depth=architecture.depth, activation=nn.ELU)
+        width, actions, self.view = architecture.width, architecture.actions, architecture.for_policy
+        body = mlp(runs, self.view.width, width, self.BOTTLENECK, depth=architecture.depth, activation=nn.ELU)
         self.phase = nn.Sequential(*body, nn.ELU(), Dense(runs, self.BOTTLENECK, width))
         self.mean = Dense(runs, width, actions, last=True)
         self.factor = nn.Parameter(torch.eye(width).repeat(runs, actions, 1, 1))
 
     def _features(self, obs: Tensor) -> Tensor:
         """A triangle wave, scaled so that the features have about unit length."""
-        phase = self.phase(obs)
+        phase = self.phase(self.view(obs))
         return (2 * (phase.remainder(2) - 1).abs() - 1) * (3 / phase.shape[-1]) ** 0.5
 
     def forward(self, obs: Tensor) -> Distribution:

@@ -24,6 +24,47 @@ class Dense(nn.Module):
         return torch.baddbmm(self.bias, x, weight)
 
 
+class Conv(Dense):
+    """`copies` independent convolutions, each on its own share of the channels of [B, copies·inputs, H, W]."""
+
+    def __init__(self, copies: int, inputs: int, outputs: int, size: int, stride: int) -> None:
+        super().__init__(copies, size * size * inputs, outputs)
+        self.size, self.stride = size, stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernels = self.weight.mT.flatten(0, 1).unflatten(1, (self.size, self.size, -1)).permute(0, 3, 1, 2)
+        padding = (self.size - self.stride + 1) // 2
+        return torch.conv2d(x, kernels, self.bias.flatten(), self.stride, padding, groups=len(self.weight))
+
+
+class Standardiser(nn.Module):
+    """Standardises columns by running statistics, which `fit` updates. They are weights, so they travel as such."""
+
+    RATE = 0.02
+
+    def __init__(self, runs: int, width: int, floor: float = 1e-4) -> None:
+        super().__init__()
+        self.floor = floor
+        self.mean = nn.Parameter(torch.zeros(runs, 1, width))
+        self.variance = nn.Parameter(torch.ones(runs, 1, width))
+
+    def fit(self, x: Tensor) -> Tensor:
+        """`x` [runs, B, width] by its own statistics, through which gradients pass."""
+        mean = x.mean(1, keepdim=True)
+        variance = (x - mean).square().mean(1, keepdim=True)
+        with torch.no_grad():
+            self.mean.lerp_(mean, self.RATE)
+            self.variance.lerp_(variance, self.RATE)
+        return (x - mean) * (variance + self.floor**2).rsqrt()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) * (self.variance + self.floor**2).rsqrt()
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """Standardised columns in their own units again."""
+        return self.mean + z * (self.variance + self.floor**2).sqrt()
+
+
 class Norm(nn.Module):
     """Layer normalisation; with `copies`, followed by a learned scale and shift for each copy."""
 

@@ -1,13 +1,14 @@
 """The method that all others derive from: soft actor-critic on whatever `reward` returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log, pi
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from copt.core.architecture import Architecture
 from copt.core.batch import Batch
 from copt.core.distributions import Distribution
 from copt.core.heads import MixtureHead, NoisyHead
@@ -22,13 +23,15 @@ from copt.core.losses import (
 from copt.core.method_batches import MethodBatches
 from copt.core.method_networks import hyperparameters_of
 from copt.core.optimisers import Rule, track
+from copt.core.ring import slots_for
 from copt.core.settings import used
-from copt.core.steps import Context, Networks, Phase, Step
+from copt.core.steps import Context, Networks, Phase, Refit, Step
 from copt.errors import InputError
 from copt.spaces import Spaces
 
 __all__ = ["Method", "hyperparameters_of"]
 
+RECLONING_PER_STEP = 0.2
 MIXTURE_SCALE = 0.1
 """Proposals within about this share of the actions' spread share the credit for an action."""
 
@@ -76,6 +79,21 @@ class Method(MethodBatches):
         if spaces.discrete and self.policy_head == "noisy":
             raise InputError(f"{self.name} adds noise to continuous actions, but these are discrete. Use `expert`.")
 
+    def check_recordings(self, architecture: Architecture, can_observe: bool) -> None:
+        """Refuse recordings that this method cannot complete. `can_observe`: a state that is set can be observed."""
+        unseen = [name for name in architecture.missing if name not in architecture.spaces.hidden]
+        lack = " and ".join(["actions"] * architecture.actionless + [f"the parts {unseen}"] * bool(unseen))
+        if lack and not self.interacts:
+            raise InputError(
+                f"The recordings lack {lack}. Those are inferred from steps in the simulator, and {self.name} takes "
+                "none. Use a method that interacts, such as copt-ail, or record them."
+            )
+        if self.expert_resets and (architecture.missing or architecture.spaces.images) and not can_observe:
+            raise InputError(
+                f"{self.name} starts episodes at expert states, but this simulator cannot report the whole observation "
+                "there. Set expert_resets=0."
+            )
+
     def for_spaces(self, spaces: Spaces) -> "Method":
         """The form that the method takes on these spaces, where it has more than one."""
         return self
@@ -86,7 +104,8 @@ class Method(MethodBatches):
         rows = 2 * min(self.replay_size, env_steps) * (spaces.obs_dim + spaces.action_dim + 12)
         ends = 2 * self.history * spaces.obs_dim + 2 * self.chunk * spaces.action_dim
         weights = 6 * (self.critics + 4) * width * (width + ends)
-        return 4 * (rows + weights + 40 * (self.critics + self.n_step) * self.batch_size * width)
+        frames = slots_for(min(self.replay_size, env_steps)) * spaces.pixels + 64 * self.camera_batch * spaces.pixels
+        return frames + 4 * (rows + weights + 40 * (self.critics + self.n_step) * self.batch_size * width)
 
     # Pretraining
 
@@ -113,13 +132,28 @@ class Method(MethodBatches):
         """Start the other networks from a saved policy, which has just been copied to `nets.policy`."""
         self.after_cloning(nets)
 
-    def pretraining(self) -> list[Phase]:
-        """What is learned before any interaction, in order. A saved policy takes the place of the `cloning` step."""
+    def _fresh_cloning_loss(self, ctx: Context) -> Tensor:
+        index = ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)
+        batch = ctx.replay[index]
+        return self.cloning_loss(ctx, batch._replace(obs=ctx.blurred(batch.obs, self.pretrain_noise)))
+
+    def refits(self, architecture: Architecture) -> list[Refit]:
+        """An anchor's clone has to follow the annotations, which are its inputs or its targets."""
 
         def loss(ctx: Context) -> Tensor:
-            index = ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)
-            batch = ctx.replay[index]
-            return self.cloning_loss(ctx, batch._replace(obs=ctx.blurred(batch.obs, self.pretrain_noise)))
+            return self._fresh_cloning_loss(replace(ctx, nets=Networks(architecture, {"policy": ctx.nets.clone})))
+
+        refits = super().refits(architecture)
+        if refits and used(self.anchor_weight):
+            rule = Rule(self.pretrain_rate / 10, weight_decay=self.pretrain_weight_decay)
+            refits.append(Refit(Step("recloning", loss, {"clone": rule}, on_batch=False), RECLONING_PER_STEP, 0))
+        return refits
+
+    def pretraining(self) -> list[Phase]:
+        """What is learned before any interaction, in order. A saved policy takes the place of the `cloning` step.
+
+        Recordings that cannot be cloned as they are wait until the first steps have shown how to complete them.
+        """
 
         def cosine(count: Tensor) -> Tensor:
             return (1 + (pi * (count - 1) / self.pretrain_steps).cos()) / 2
@@ -131,9 +165,8 @@ class Method(MethodBatches):
             weight_decay=self.pretrain_weight_decay,
             schedule=cosine if self.pretrain_decay else None,
         )
-        return [
-            Phase([Step("cloning", loss, {"policy": rule}, on_batch=False)], self.pretrain_steps, self.after_cloning)
-        ]
+        step = Step("cloning", self._fresh_cloning_loss, {"policy": rule}, on_batch=False)
+        return [Phase([step], self.pretrain_steps, self.after_cloning)]
 
     # Soft actor-critic
 

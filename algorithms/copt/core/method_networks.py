@@ -18,6 +18,7 @@ from copt.core.hyperparameters import (
     NetworkSettings,
 )
 from copt.core.layers import initialise
+from copt.core.method_annotations import MethodAnnotations
 from copt.core.networks import Architecture, Constant, Critic
 from copt.core.settings import used
 from copt.core.steps import Networks
@@ -42,24 +43,38 @@ _SET_BY = {
 def hyperparameters_of(architecture: Architecture) -> dict[str, Any]:
     """The hyperparameters that give a policy this network."""
     fields = {key: getattr(architecture, field) for field, key in _SET_BY.items()}
+    if architecture.spaces.images:
+        fields |= {key: getattr(architecture, key) for key in ("camera_width", "camera_features")}
+        fields["camera_frames"] = len(architecture.lags)
     return fields | {"relative_actions": bool(architecture.anchors)}
 
 
 def _layout(spaces: Spaces) -> str:
-    parts = ", ".join(f"{part.name} ({part.width})" for part in spaces.parts if part.name)
+    parts = ", ".join(f"{part.name} ({part.width})" for part in spaces.all_parts if part.name)
     actions = f"from {spaces.low} to {spaces.high}" if spaces.low else f"of {spaces.choices or spaces.branches} choices"
     return f"the observations {parts or f'of {spaces.obs_dim} values'} and actions {actions}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class MethodNetworks(
-    InteractionSettings, ActorSettings, CriticSettings, CloningSettings, HeadSettings, EncoderSettings, NetworkSettings
+    MethodAnnotations,
+    InteractionSettings,
+    ActorSettings,
+    CriticSettings,
+    CloningSettings,
+    HeadSettings,
+    EncoderSettings,
+    NetworkSettings,
 ):
     """The shared hyperparameters, and the networks that follow from them."""
 
     def architecture(self, spaces: Spaces, demos: Rows | None = None) -> Architecture:
         """The networks' shapes. What is chosen from the demonstrations is left out if there are none."""
-        anchors = tracked_columns(demos.obs, demos.action) if self.relative_actions and demos else ()
+        if self.relative_actions and demos and not demos.action.size:
+            raise InputError(
+                "relative_actions is chosen from the recordings' actions, and there are none. Switch it off."
+            )
+        anchors = tracked_columns(demos, spaces) if self.relative_actions and demos else ()
         if anchors and max(anchors) < 0:
             raise InputError(
                 "relative_actions is for actions that are target positions, but no action in the demonstrations stays "
@@ -80,6 +95,9 @@ class MethodNetworks(
             anchors=anchors,
             differences=meeting_columns(demos) if self.derived_inputs and demos else (),
             angles=wrapping_columns(demos) if self.derived_inputs and demos else (),
+            camera_width=self.camera_width * bool(spaces.images),
+            camera_features=self.camera_features * bool(spaces.images),
+            lags=tuple(place**2 for place in range(self.camera_frames if spaces.images else 1)),
         )
 
     def architecture_from(self, saved: Architecture, spaces: Spaces) -> Architecture:
@@ -89,6 +107,9 @@ class MethodNetworks(
             raise InputError(
                 f"The policy to start from was made for {_layout(theirs)}, but the environment has {_layout(spaces)}."
             )
+        if set(saved.spaces.hidden) != set(spaces.hidden):
+            names = [part.name for part in theirs.policy_parts]
+            raise InputError(f"The policy to start from reads the parts {names}. Give the same as env.policy_keys.")
         own = self.architecture(spaces)
         ours = hyperparameters_of(own) | {"relative_actions": self.relative_actions}
         needed = {key: value for key, value in hyperparameters_of(saved).items() if value != ours[key]}
@@ -97,7 +118,7 @@ class MethodNetworks(
         if needed:
             settings = " ".join(f"hyperparameters.{key}={str(value).lower()}" for key, value in needed.items())
             raise InputError(f"The policy to start from has another network than this run would. Set {settings}.")
-        return replace(saved, spaces=spaces)
+        return replace(saved, spaces=spaces, missing=(), actionless=False)
 
     def critic(self, runs: int, architecture: Architecture) -> nn.Module:
         """A critic network, of which the target is a second one."""
@@ -118,7 +139,7 @@ class MethodNetworks(
 
     def build(self, architecture: Architecture, seeds: list[int]) -> Networks:
         """The `networks` of a stack, with each run's first weights drawn from its seed."""
-        networks = self.networks(len(seeds), architecture)
+        networks = self.networks(len(seeds), architecture) | self.annotators(len(seeds), architecture)
         for name, network in networks.items():
             copy_of = {"target": "critic", "average": "policy"}
             initialise(network, copy_of.get(name, name), seeds, orthogonal=self.orthogonal)

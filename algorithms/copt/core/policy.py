@@ -15,6 +15,7 @@ from copt.core.memory import Controller
 from copt.core.replay import windows_of
 from copt.core.scaling import Scaling
 from copt.core.stored import load_network, save_network
+from copt.core.vision import vision_for
 from copt.redaction import masked
 
 WIDE_BOUND = 2.0
@@ -35,10 +36,11 @@ class Policy(nn.Module):
         self.info = info or {}
         self.scaling = Scaling(architecture)
         self.actor = architecture.actor(1)
-        self._controller = Controller(self.spaces, architecture.history, architecture.chunk)
-        self.requires_grad_(False).eval()
+        self._controller = Controller(self.spaces, architecture.window, architecture.chunk)
         if max(map(abs, (0, *self.spaces.low, *self.spaces.high))) > WIDE_BOUND:
             self.double()
+        self.vision = vision_for(1, architecture)  # always float32, since runtimes have no other convolutions
+        self.requires_grad_(False).eval()
 
     def reset(self, rows: Any = None) -> None:
         """Start an episode: forget the history and any queued actions.
@@ -54,13 +56,14 @@ class Policy(nn.Module):
         `obs` is what the environment returned: an array of any number type, a tuple, or a dict in any key order. Packed
         rows are taken too. A missing part, a wrong shape or a NaN raises an `InputError` that names it.
         """
-        if not self.spaces.parts:
+        if not self.spaces.all_parts:
             obs = migrations.pack_without_parts(obs, self.info.get("env", {}).get("obs_keys"), self.spaces.obs_dim)
         return self._controller.act(obs, lambda history: self.predict(torch.from_numpy(history)).numpy())
 
     def predict(self, history: Tensor) -> Tensor:
-        """[N, history, obs_dim], oldest first -> [N, chunk, *action_shape]. It keeps no state."""
+        """[N, window, row_dim], oldest first -> [N, chunk, *action_shape]. It keeps no state."""
         history = history.to(self.scaling.encoder.mean.dtype)
+        history = self.vision(history[None])[0] if self.vision else history
         logits = self.actor.logits(self.scaling.encoder(history)[None])[0]
         if not self.spaces.discrete:
             return self.scaling.actions.from_unit(logits.tanh(), history[:, -1]).float()
@@ -69,18 +72,18 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """`predict`, without the axis of the history or the chunk where that is 1. This is the exported graph."""
-        chunks = self.predict(obs if self.architecture.history > 1 else obs[:, None])
+        chunks = self.predict(obs if self.architecture.window > 1 else obs[:, None])
         return chunks if self.architecture.chunk > 1 else chunks[:, 0]
 
     @torch.inference_mode()
     def action_error(self, rows: Rows) -> float:
         """The mean squared error on `rows`, in the networks' units. History is read from rows that follow on."""
-        batch = windows_of(rows._replace(terminated=np.zeros_like(rows.terminated)), self.scaling)
+        batch = windows_of(rows._replace(terminated=np.zeros_like(rows.terminated)), self.scaling, self.vision)
         return float((self.actor(batch.obs).mode - batch.action).square().mean())
 
     def description(self) -> dict[str, Any]:
         """What a program needs to know to feed this policy, as JSON values."""
-        history, chunk = self.architecture.history, self.architecture.chunk
+        history, chunk = self.architecture.window, self.architecture.chunk
         return {"parts": self.spaces.describe_parts(), "history": history, "chunk": chunk}
 
     def save(self, folder: str | Path) -> None:

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from copt.core.batch import Batch, Rows
+from copt.core.frames import FrameStore, with_checksums
 from copt.core.losses import PerRun, per_row
 from copt.core.ring import LOOP, Ring, Writes, slots_for
 from copt.core.scaling import Scaling
+from copt.core.vision import Vision
 
 REPLAY, ROLLOUTS = 0, 1
 """Each run has two rings: the steps that its critic learns from, and rollouts made for the reward alone."""
 LEARNER_LOOP, EXPERT_LOOP, LOOPS = 0, 1, 2
 """The first two slots hold the absorbing state, which is linked to itself on both sides."""
 BEFORE, AFTER = 0, 1
+DESCRIBED_AT_ONCE = 4096
 
 
 class Stored(NamedTuple):
@@ -41,34 +44,52 @@ class Replay:
         scaling: Scaling,
         demos: Rows | None,
         *,
+        frames: np.ndarray | None = None,
         runs: int = 0,
         capacities: Sequence[int] = (1, 1),
         env_steps: int = 1 << 40,
         device: torch.device | str = "cpu",
     ) -> None:
-        """Each ring keeps its `capacities` transitions. No more is allocated than `env_steps` could fill."""
+        """Each ring keeps its `capacities` transitions. No more is allocated than `env_steps` could fill.
+
+        `frames` has an image for each observation of the demonstrations, in place of two for each of their rows. If
+        runs annotate the demonstrations, each has its own copy of all but the images.
+        """
         self.scaling, self.runs = scaling, runs
         self.architecture = architecture = scaling.architecture
-        self.widths = (architecture.spaces.obs_dim, prod(architecture.spaces.action_shape), 3)
+        spaces = architecture.spaces
+        self.widths = (spaces.obs_dim + bool(spaces.images), prod(spaces.action_shape), 3)
         self.demo_steps = 0 if demos is None else len(demos.obs)
         most = max(1, 2 * self.demo_steps)  # a step may be an episode's first, and may be followed by a loop
-        expert = Ring(most, most, reach=1, offset=LOOPS, queue_offset=0, loop=EXPERT_LOOP)
-        writes = [expert.add(demos, expert=True, absorbing=architecture.absorbing)] if demos and self.demo_steps else []
+        slots, entries, writes, self.experts = LOOPS, 0, [], []
+        for _ in range(max(1, runs * architecture.annotated)):
+            expert = Ring(most, most, reach=1, offset=slots, queue_offset=entries, loop=EXPERT_LOOP)
+            writes += [self._add(expert, demos, expert=True)] if demos and self.demo_steps else []
+            self.experts.append(expert)
+            slots, entries = slots + expert.stored, entries + expert.written
 
-        slots, entries, most = LOOPS + expert.stored, expert.written, max(1, 2 * env_steps)
+        self.expert_slots, most = slice(LOOPS, slots), max(1, 2 * env_steps)
         self.rings: list[Ring] = []
         for size in np.repeat(np.maximum(capacities, 1), runs).tolist():
             room = min(size, most), min(slots_for(size), most)
             self.rings.append(Ring(*room, reach=size // 4, offset=slots, queue_offset=entries, loop=LEARNER_LOOP))
             entries, slots = entries + room[0], slots + room[1]
 
+        self.frames: FrameStore | None = None
+        if spaces.images:
+            if demos and demos.frames.size:
+                frames = _images(demos, writes[0])
+            shown = np.zeros((0, spaces.pixels), np.uint8) if frames is None else frames
+            self.frames = FrameStore(architecture, shown, (LOOPS, self.expert_slots.stop, slots), device)
         self.steps = torch.empty(slots, sum(self.widths), device=device)
         self.links = torch.empty(slots, 2, dtype=torch.int32, device=device)
         self.queue = torch.zeros(max(2, entries), dtype=torch.int32, device=device)
-        self.episodes = torch.tensor(_episodes(expert), dtype=torch.int32, device=device)
+        episodes = np.concatenate(([[LEARNER_LOOP, 1], [EXPERT_LOOP, 1]], *map(_episodes, self.experts)))
+        self.episodes = torch.tensor(episodes, dtype=torch.int32, device=device)
         """For each expert slot, its episode's first transition and length."""
         self.expert_counts = torch.tensor([self.demo_steps, expert.written], device=device)
         """Expert transitions without and with the absorbing state's loops."""
+        self.expert_offsets = torch.tensor([[ring.queue_offset] for ring in self.experts], device=device)
         self.bounds = torch.zeros(4, 2, runs, 1, dtype=torch.int64, device=device)
         """For each ring and run: where its queue lies, its capacity, its oldest entry's number and its length."""
         self.steps[:LOOPS] = 0
@@ -79,27 +100,64 @@ class Replay:
     @property
     def tables(self) -> list[Tensor]:
         """The tensors whose length depends on the budget or the demonstrations."""
-        return [self.steps, self.links, self.queue, self.episodes]
+        return [self.steps, self.links, self.queue, self.episodes, *([self.frames.codes] if self.frames else [])]
 
     @property
     def tensors(self) -> list[Tensor]:
         """All that drawing and reading use."""
-        return [*self.tables, self.expert_counts, self.bounds, *self.scaling.buffers()]
+        return [*self.tables, self.expert_counts, self.expert_offsets, self.bounds, *self.scaling.buffers()]
 
     # Writing
 
-    def add(self, rows: Rows, ring: int = REPLAY) -> None:
-        """Store rows. One that continues its environment's previous row is linked to it, so windows cross rounds."""
+    def add(self, rows: Rows, ring: int = REPLAY, vision: Vision | None = None) -> None:
+        """Store rows. One that continues its environment's previous row is linked to it, so windows cross rounds.
+
+        Their images are described by `vision`.
+        """
         order = np.argsort(rows.run, kind="stable")
         shares = np.split(order, np.bincount(rows.run, minlength=self.runs).cumsum()[:-1])
-        absorbing = self.architecture.absorbing
-        self._write(
-            [
-                self.rings[ring * self.runs + run].add(rows.take(share), expert=False, absorbing=absorbing)
-                for run, share in enumerate(shares)
-                if len(share)
-            ]
-        )
+        own = {run: rows.take(share) for run, share in enumerate(shares) if len(share)}
+        writes = {run: self._add(self.rings[ring * self.runs + run], own[run], expert=False) for run in own}
+        self._write(list(writes.values()))
+        if self.frames and vision:
+            for run, written in writes.items():
+                self.frames.write(written.steps[0], _images(own[run], written))
+            self._describe(vision, [writes[run].steps[0] if run in writes else [] for run in range(self.runs)])
+
+    def _add(self, ring: Ring, rows: Rows, *, expert: bool) -> Writes:
+        if not rows.action.size:  # they will be inferred
+            rows = rows._replace(action=np.zeros((len(rows.obs), self.widths[1]), np.float32))
+        rows = with_checksums(rows) if self.architecture.spaces.images else rows
+        return ring.add(rows, expert=expert, absorbing=self.architecture.absorbing)
+
+    def describe(self, vision: Vision) -> None:
+        """Describe every stored image afresh, after `vision` has changed."""
+        if self.frames and len(self.frames.shown):
+            self._describe(vision, [ring.slot(ring.held) for ring in self.experts], expert=True)
+        for rings in self.rings[: self.runs], self.rings[self.runs :]:
+            self._describe(vision, [ring.slot(ring.held) for ring in rings])
+
+    @torch.no_grad()
+    def _describe(self, vision: Vision, slots: Sequence[Any], *, expert: bool = False) -> None:
+        """`slots` holds each run's. Short lists are filled up with the absorbing state, whose images nothing reads."""
+        store, most = self.frames, max(map(len, slots), default=0)
+        if not (store and most):
+            return
+        filled = np.array([np.pad(own, (0, most - len(own)), constant_values=LEARNER_LOOP) for own in slots], np.int64)
+        index, (sights, embeddings) = torch.from_numpy(filled).to(self.steps.device), store.codes.split(store.widths, 1)
+        for piece in index.split(store.chunk, 1):
+            embeddings[piece] = vision.embed(store.images(piece, expert=expert))
+        for piece in index.split(DESCRIBED_AT_ONCE, 1):
+            sights[piece] = vision.describe(embeddings[self.lagged(piece)])
+
+    def annotate(self, slots: Tensor, columns: Tensor, obs: Tensor, action: Tensor | None) -> None:
+        """Overwrite some `columns` of the observations in `slots`, and the actions that led to them."""
+        obs_dim, vector = self.architecture.spaces.obs_dim, columns < self.architecture.spaces.obs_dim
+        self.steps[slots[..., None], columns[vector]] = obs[..., vector]
+        if self.frames:
+            self.frames.codes[slots[..., None], columns[~vector] - obs_dim] = obs[..., ~vector]
+        if action is not None:
+            self.steps.split(self.widths, 1)[1][slots] = action.float()
 
     def _write(self, writes: Sequence[Writes]) -> None:
         for table, parts in zip((self.steps, self.links, self.queue), zip(*writes, strict=True), strict=False):
@@ -112,7 +170,7 @@ class Replay:
 
     def expert_index(self, uniform: Tensor, *, absorbing: bool = True) -> Tensor:
         """Transitions of the demonstrations, and unless `absorbing` is false also the loops after their ends."""
-        return _take(self.queue, (uniform * self.expert_counts[int(absorbing)]).long()).long()
+        return _take(self.queue, self.expert_offsets + (uniform * self.expert_counts[int(absorbing)]).long()).long()
 
     def early_index(self, index: Tensor, uniform: Tensor, bias: PerRun) -> Tensor:
         """A transition in the episode of each expert transition `index`, uniform^(1 + bias) of the way through it.
@@ -147,6 +205,8 @@ class Replay:
     def stored(self, index: Tensor) -> Stored:
         """The steps in the slots `index`."""
         obs, action, numbers = _take(self.steps, index).split(self.widths, -1)
+        if self.frames:
+            obs = torch.cat((obs[..., :-1], _take(self.frames.codes, index)[..., : self.frames.widths[0]]), -1)
         return Stored(obs, action, *numbers.unbind(-1))
 
     def _follow(self, index: Tensor, side: int, count: int) -> list[Tensor]:
@@ -163,6 +223,12 @@ class Replay:
         """The slots of the observations at which the transitions `index` start."""
         return self._follow(index, BEFORE, 2)[1]
 
+    def lagged(self, slots: Tensor, lags: Sequence[int] = ()) -> Tensor:
+        """The slots so many steps earlier, [..., lags]; by default the cameras' lags. An episode's first repeats."""
+        lags = lags or self.architecture.lags
+        earlier = self._follow(slots, BEFORE, max(lags) + 1)
+        return torch.stack([earlier[lag] for lag in lags], -1)
+
     def arrival(self, index: Tensor) -> Tensor:
         """The features of the observations at which the transitions `index` arrive."""
         return self._observe(index)[0]
@@ -175,7 +241,7 @@ class Replay:
 
     def _observe(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The features of the history that ends at `index`, its raw observation, and whether that is terminal."""
-        history = self.stored(torch.stack(self._follow(index, BEFORE, self.architecture.history)[::-1], -1))
+        history = self.stored(self.lagged(index, range(self.architecture.history)[::-1]))
         terminated = history.terminated[..., -1] > 0
         return self.scaling.encoder(history.obs, terminated), history.obs[..., -1, :], terminated
 
@@ -216,17 +282,35 @@ class Replay:
 
     def state(self) -> dict[str, np.ndarray]:
         """Only the steps in use, so that a checkpoint grows with the run and not with the capacity."""
-        state: dict[str, np.ndarray] = {}
+        state = {name: table.to("cpu", copy=True).numpy() for name, table in self._annotations().items()}
         for name, ring in self._named_rings().items():
-            steps = self.steps[torch.from_numpy(ring.slot(ring.held)).to(self.steps.device)].cpu().numpy()
-            state |= {f"{name}.{key}": value for key, value in (ring.state() | {"steps": steps}).items()}
+            slots = torch.from_numpy(ring.slot(ring.held)).to(self.steps.device)
+            steps = self.steps[slots].cpu().numpy()
+            own = ring.state() | {"steps": steps}
+            if self.frames:
+                own["codes"] = self.frames.codes[slots].cpu().numpy()
+                own["older_frames"], own["newer_frames"] = self.frames.pieces(ring.slot(ring.held))
+            state |= {f"{name}.{key}": value for key, value in own.items()}
         return state
 
     def load_state(self, state: dict[str, np.ndarray]) -> None:
         """Take the place of all that the rings hold. They may be larger or smaller than those that were saved."""
         for name, ring in self._named_rings().items():
             own = {key.removeprefix(f"{name}."): value for key, value in state.items() if key.startswith(f"{name}.")}
-            self._write([ring.load(own, self.widths[0])])
+            writes = ring.load(own, self.widths[0])
+            self._write([writes])
+            if self.frames and len(slots := writes.steps[0]):  # a smaller ring takes only the newest
+                self.frames.codes[torch.from_numpy(slots)] = torch.tensor(own["codes"][-len(slots) :]).to(self.steps)
+                older, newer = own["older_frames"], own["newer_frames"][-len(slots) :]
+                self.frames.write(slots[-len(newer) :], newer)
+                self.frames.write(slots[: -len(newer)], older[len(older) + len(newer) - len(slots) :])
+        for name, table in self._annotations().items():
+            table.copy_(torch.tensor(state[name]))
+
+    def _annotations(self) -> dict[str, Tensor]:
+        """What the runs have written about the demonstrations."""
+        tables = {"expert.steps": self.steps[self.expert_slots]} if self.architecture.incomplete else {}
+        return tables | ({"expert.codes": self.frames.codes[self.expert_slots]} if self.frames else {})
 
     def clear(self) -> None:
         """Empty the rings, and keep the demonstrations."""
@@ -238,9 +322,11 @@ class Replay:
         return {f"{ring}.{run}": self.rings[ring * self.runs + run] for ring, run in np.ndindex(2, self.runs)}
 
 
-def windows_of(rows: Rows, scaling: Scaling) -> Batch:
+def windows_of(rows: Rows, scaling: Scaling, vision: Vision | None = None) -> Batch:
     """The window that starts at each of `rows`, as [1, N]. History and chunks come from rows that follow on."""
     replay = Replay(scaling, rows)
+    if vision:
+        replay.describe(vision)
     return replay[replay.demo_index()]
 
 
@@ -248,10 +334,13 @@ def _take(table: Tensor, index: Tensor) -> Tensor:
     return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
 
 
+def _images(rows: Rows, writes: Writes) -> np.ndarray:
+    return np.concatenate((rows.frames, rows.next_frames))[writes.sources]
+
+
 def _episodes(expert: Ring) -> np.ndarray:
     """The demonstrations lie episode after episode, each behind the step that holds its first observation."""
     held = expert.held
     starts = held[expert.links[held, BEFORE] == held]
     sizes = np.diff(starts, append=expert.stored)
-    episodes = np.stack((LOOPS + starts + 1, sizes - 1), 1).repeat(sizes, 0)
-    return np.concatenate(([[LEARNER_LOOP, 1], [EXPERT_LOOP, 1]], episodes))
+    return np.stack((expert.offset + starts + 1, sizes - 1), 1).repeat(sizes, 0)

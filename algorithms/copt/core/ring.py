@@ -22,6 +22,8 @@ class Writes(NamedTuple):
     steps: tuple[np.ndarray, np.ndarray]
     links: tuple[np.ndarray, np.ndarray]
     queue: tuple[np.ndarray, np.ndarray]
+    sources: np.ndarray = np.zeros(0, np.int64)
+    """For each written step, its observation's place among the rows' `obs` followed by their `next_obs`."""
 
 
 def slots_for(transitions: int) -> int:
@@ -86,7 +88,10 @@ class Ring:
         self.latest[envs] = np.where(ended[lasts], -1, self.stored + place[lasts])
         self.latest_obs[envs] = next_obs[lasts]
         loops = np.full(absorbing * np.count_nonzero(rows.terminated), LOOP)
-        return self._append(steps, back, np.concatenate((self.stored + place, loops)))
+        writes = self._append(steps, back, np.concatenate((self.stored + place, loops)))
+        sources = np.empty(len(back), np.int64)
+        sources[place], sources[place[~joined] - 1] = count + np.arange(count), np.flatnonzero(~joined)
+        return writes._replace(sources=sources[len(back) - len(writes.steps[0]) :])
 
     def _append(self, steps: np.ndarray, back: np.ndarray, queue: np.ndarray) -> Writes:
         """`back` says how long before each step the previous one of its episode was stored, or is 0."""

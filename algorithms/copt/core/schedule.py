@@ -4,6 +4,8 @@ from fractions import Fraction
 
 from copt.core.method import Method
 
+REFIT_GAPS = (500, 1000, 2500, 5000, 10_000)
+
 
 class Schedule:
     """The rounds, updates and reward cycles of one method."""
@@ -35,6 +37,15 @@ class Schedule:
             env_steps = self.cycles(env_steps) * self.for_critic + min(env_steps % self.cycle, self.for_critic)
         ratio = Fraction(self.method.updates_per_step).limit_denominator(1 << 20)
         return int(ratio * max(0, env_steps - self.method.learning_starts))
+
+    def next_refit(self, env_steps: int) -> int:
+        """When the annotations that were made at `env_steps` are renewed.
+
+        The gaps grow, since each renewal passes over the whole replay. They end on round numbers, as budgets do, so
+        that the last policy has had a whole gap to settle in.
+        """
+        gap = max(gap for gap in REFIT_GAPS if gap <= max(env_steps / 8, REFIT_GAPS[0]))
+        return max(next_multiple(env_steps, gap), self.method.learning_starts)
 
 
 def next_multiple(value: int, period: int) -> int:

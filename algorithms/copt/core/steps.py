@@ -79,3 +79,14 @@ class Phase:
     steps: Sequence[Step]
     count: int
     then: Callable[[Networks], None] = lambda nets: None
+
+
+@dataclass(frozen=True)
+class Refit:
+    """A step that is taken in bursts between updates, and a hook that then writes what it has learned to the replay."""
+
+    step: Step
+    per_env_step: float
+    first: int
+    """The fewest steps in the first burst."""
+    then: Callable[[Networks, Replay], None] = lambda nets, replay: None

@@ -16,6 +16,7 @@ from copt.errors import InputError
 from copt.files import write_atomic
 
 VERSION = 2
+VISION = "vision."
 MAX_DESCRIPTION_BYTES = 4 << 20
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -26,6 +27,13 @@ Weights = dict[str, np.ndarray]
 def load_weights(network: nn.Module, weights: Weights) -> None:
     """Copy `weights` into `network`, in place."""
     network.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
+
+
+def load_actor(actor: nn.Module, vision: nn.Module | None, weights: Weights) -> None:
+    """An actor's weights travel with those of the cameras that it reads, whose names start with `VISION`."""
+    load_weights(actor, {key: value for key, value in weights.items() if not key.startswith(VISION)})
+    if vision:
+        load_weights(vision, {key.removeprefix(VISION): weights[key] for key in weights if key.startswith(VISION)})
 
 
 def save_network(network: nn.Module, description: dict[str, Any], folder: Path, name: str) -> None:

@@ -16,6 +16,7 @@ from copt.core.replay import windows_of
 from copt.core.scaling import Scaling
 from copt.core.steps import Networks
 from copt.core.stored import load_network, save_network
+from copt.core.vision import vision_for
 from copt.errors import InputError
 from copt.methods import build_method, name_of
 from copt.spaces import Spaces
@@ -30,6 +31,7 @@ class LearnedReward(nn.Module):
         self.architecture = architecture = architecture or method.architecture(spaces)
         networks = method.networks(1, architecture)
         self.scaling = Scaling(architecture)
+        self.vision = vision_for(1, architecture)
         self.nets = Networks(architecture, {name: networks[name] for name in method.reward_networks})
         self.requires_grad_(False).eval()
 
@@ -48,7 +50,15 @@ class LearnedReward(nn.Module):
                 f"{len(then)} next observations and the actions have shape {taken.shape}."
             )
         zeros, never = np.zeros(len(now), np.int64), np.zeros(len(now), bool)
-        batch = windows_of(Rows(now, taken.reshape(shape), then, zeros, never, never, zeros), self.scaling)
+        (now, frames), (then, next_frames) = self.spaces.split(now), self.spaces.split(then)
+        return self.of_rows(
+            Rows(now, taken.reshape(shape), then, zeros, never, never, zeros, zeros, frames, next_frames)
+        )
+
+    @torch.inference_mode()
+    def of_rows(self, rows: Rows) -> np.ndarray:
+        """The same for rows, as if no episode terminated."""
+        batch = windows_of(rows._replace(terminated=np.zeros_like(rows.terminated)), self.scaling, self.vision)
         reward = self.method.reward(self.nets, batch._replace(expert=0 * batch.expert))
         assert reward is not None
         return reward[0].numpy()
@@ -56,7 +66,7 @@ class LearnedReward(nn.Module):
     @property
     def window(self) -> int:
         """How many consecutive steps one reward depends on."""
-        return self.architecture.history + self.architecture.chunk - 1
+        return self.architecture.window + self.architecture.chunk - 1
 
     def latest(self, obs: Any, action: Any, next_obs: Any) -> float:
         """The reward of the chunk that ends these steps, which are an episode's latest `window` or all so far."""

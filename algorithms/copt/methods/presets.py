@@ -2,7 +2,14 @@
 
 from typing import Any
 
-SMALL: dict[str, Any] = {"width": 128, "batch_size": 128, "updates_per_step": 1.0, "round_steps": 100}
+SMALL: dict[str, Any] = {
+    "width": 128,
+    "batch_size": 128,
+    "updates_per_step": 1.0,
+    "round_steps": 100,
+    "camera_width": 16,
+    "camera_batch": 32,
+}
 """What `size: small`, the default on a CPU, changes in every method that is not a published form."""
 
 PUBLISHED: dict[str, Any] = {

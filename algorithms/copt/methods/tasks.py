@@ -1,5 +1,6 @@
 """Telling a gait from a goal task by its demonstrations, and the defaults that suit a goal task."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,11 @@ from copt.spaces import Spaces
 
 PROGRESS = 0.18
 """The least `progress` of a goal task. Gaits measure under 0.1, and manipulation from 0.4 up."""
+COMPARED_PIXELS = 500
+FRAME_BYTES = 2 << 30
+"""By default a run's replay keeps no more images than fit in this."""
+FIRST_STEPS = 2000
+"""Recordings are first completed after so many steps."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,36 @@ class TaskTraits:
     steps: int
     target_positions: bool
     """Whether the actions are positions for some of the observed coordinates to move to."""
+    pixels: int = 0
+    has_actions: bool = True
+    has_every_part: bool = True
 
     @classmethod
-    def of(cls, demos: Rows, spaces: Spaces, reports_success: bool) -> "TaskTraits":
-        """Only whether the environment reports success is used, never what it reports."""
+    def of(
+        cls,
+        demos: Rows,
+        spaces: Spaces,
+        reports_success: bool,
+        *,
+        frames: np.ndarray | None = None,
+        missing: Sequence[str] = (),
+    ) -> "TaskTraits":
+        """Only whether the environment reports success is used, never what it reports.
+
+        `frames` holds the images of each observation, some of whose pixels are looked at if nothing else varies.
+        """
         episodes, reason = episodes_of(demos), None
+        if frames is not None and not np.ptp(demos.obs, axis=0).any():
+            some = frames[:, :: frames.shape[1] // COMPARED_PIXELS | 1].astype(np.float32)
+            episodes = np.split(some, np.cumsum([len(episode) for episode in episodes[:-1]]))
         if reports_success:
             reason = "the environment reports success"
         elif progress(episodes) > PROGRESS:
             reason = "the demonstrations end far from where they are halfway"
-        tracks = not spaces.discrete and max(tracked_columns(demos.obs, demos.action)) >= 0
-        return cls(None if spaces.discrete else reason, not spaces.discrete, len(episodes), len(demos.obs), tracks)
+        continuous, has_actions = not spaces.discrete, demos.action.size > 0
+        tracks = continuous and has_actions and max(tracked_columns(demos, spaces)) >= 0
+        counts = len(episodes), len(demos.obs)
+        return cls(reason if continuous else None, continuous, *counts, tracks, spaces.pixels, has_actions, not missing)
 
 
 def progress(episodes: list[np.ndarray]) -> float:
@@ -63,6 +88,8 @@ def for_task(method: Method, traits: TaskTraits, start: Architecture | None = No
     """
     task = method.task if method.task != "auto" else "goal" if traits.goal_reason else "gait"
     defaults = _goal_defaults(method, traits) if task == "goal" else {}
+    defaults |= _camera_defaults(method, traits, task) if traits.pixels else {}
+    defaults |= {} if traits.has_actions and traits.has_every_part else _completion_defaults(method, traits)
     if start:
         defaults |= hyperparameters_of(start)
     fixed = chosen(method)
@@ -81,6 +108,17 @@ def decision(method: Method, traits: TaskTraits) -> list[str]:
         f"This is treated as a goal task{reason}: the policy predicts {actions} from {seen}, and gamma is "
         f"{method.gamma:g}. For a motion that goes on, set hyperparameters.task=gait."
     ]
+
+
+def _camera_defaults(method: Method, traits: TaskTraits, task: str) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"replay_size": min(method.replay_size, max(1000, FRAME_BYTES // traits.pixels))}
+    return defaults | ({"camera_frames": 1 if traits.target_positions else 2} if task == "goal" else {})
+
+
+def _completion_defaults(method: Method, traits: TaskTraits) -> dict[str, Any]:
+    steps = max(FIRST_STEPS, method.learning_starts)
+    defaults: dict[str, Any] = {"learning_starts": steps, "random_steps": steps}
+    return defaults | ({} if traits.has_every_part else {"density_weight": 0.0})  # q would read what was inferred
 
 
 def _goal_defaults(method: Method, traits: TaskTraits) -> dict[str, Any]:

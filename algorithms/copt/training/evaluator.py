@@ -12,7 +12,7 @@ import numpy as np
 from copt.core.agent import Weights
 from copt.core.draws import derive_seed
 from copt.core.policy import Policy
-from copt.core.stored import load_weights
+from copt.core.stored import load_actor, load_weights
 from copt.envs.failures import Failure
 from copt.methods.learned_reward import LearnedReward
 from copt.rollout.evaluation import Evaluation, Reference, evaluate
@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
         info = {"env": plan.spec.public(), "method": plan.runs[self.run].method.name, "env_steps": self.env_steps}
         policy = Policy(plan.architecture, info)
         load_weights(policy.scaling, self.networks["scaling"])
-        load_weights(policy.actor, self.networks["deployed"])
+        load_actor(policy.actor, policy.vision, self.networks["deployed"])
         return policy
 
     def reward(self, plan: Plan) -> LearnedReward | None:
@@ -50,6 +50,8 @@ class Candidate(NamedTuple):
             return None
         reward = LearnedReward(method, plan.spaces, plan.architecture)
         load_weights(reward.scaling, self.networks["scaling"])
+        if reward.vision:
+            load_actor(plan.architecture.actor(1), reward.vision, self.networks["deployed"])
         for name in method.reward_networks:
             load_weights(getattr(reward.nets, name), self.networks[name])
         return reward

@@ -19,11 +19,11 @@ from copt.envs import EnvSpec
 from copt.envs.flat import FlatEnv
 from copt.envs.probes import SimulatorTraits, hints_at_success, shows_success, traits_of
 from copt.envs.simulators import flat_envs
-from copt.envs.states import can_set_state
+from copt.envs.states import can_observe, can_set_state
 from copt.errors import InputError
 from copt.methods.learned_reward import LearnedReward
 from copt.methods.tasks import TaskTraits, decision, for_task
-from copt.rollout.evaluation import Reference
+from copt.rollout.evaluation import Reference, compared_rows
 from copt.rollout.sampler import ExpertStarts, RolloutSetup, TaskSignal
 from copt.spaces import Spaces
 from copt.training.budget import default_env_steps
@@ -116,7 +116,7 @@ class Plan:
         wants_signal = any(getattr(run.method, "task_weight", 0) for run in runs)
         size = len(runs) * envs_per_run if local_rollouts else 1
         with flat_envs(spec, size=size, exact=local_rollouts)[0] as env:
-            settable, traits = can_set_state(env), traits_of(env)
+            settable, observes, traits = can_set_state(env), can_observe(env), traits_of(env)
             has_success = bool(spec.success or wants_signal or "success_rate" in (stop or {})) and shows_success(env)
             hinted = bool(spec.success) or (method.task == "auto" and hints_at_success(env))
         all_demos, notices = _checked_demos(demos, spec, num_demos) if method.needs_demos else (None, [])
@@ -124,17 +124,20 @@ class Plan:
         _settle_bounds(env, all_demos, saved)
         spaces = env.spaces
         if used:
-            task = TaskTraits.of(rows_of(used), spaces, hinted)
+            task = traits_of_task(used, spaces, hinted)
             runs = [Run(for_task(run.method, task, saved and saved.policy.architecture), run.seed) for run in runs]
             notices += decision(runs[0].method, task) if runs[0].method != method else []
         for run in runs:
             run.method.check(spaces, settable and used is not None and used.episodes.state is not None)
+        missing, actionless = (used.missing, not used.has_actions) if used else ((), False)
         runs = [Run(run.method.for_spaces(spaces), run.seed) for run in runs]
         if saved:
             env.require(saved.policy.spaces, "policy to start from")
             architecture = runs[0].method.architecture_from(saved.policy.architecture, spaces)
         else:
             architecture = runs[0].method.architecture(spaces, rows_of(used) if used else None)
+        architecture = replace(architecture, missing=missing, actionless=actionless)
+        runs[0].method.check_recordings(architecture, observes)
         signal: TaskSignal = "success" if has_success else "reward"
         env_steps *= method.interacts
         return cls(
@@ -168,6 +171,7 @@ class Plan:
             self.runs,
             self.spaces,
             rows_of(self.demos, self.task_signal) if self.demos else None,
+            frames=frames_of(self.demos) if self.demos else None,
             env_steps=self.env_steps,
             device=device,
             compile=automatic if self.compile is None else self.compile,
@@ -195,7 +199,10 @@ class Plan:
         """What evaluation compares a policy with."""
         if self.demos is None:
             return None
-        return Reference.of(rows_of(self.demos), rows_of(self.held_out) if self.held_out else None)
+        lacking = self.architecture.columns_of(self.demos.missing)
+        held = np.setdiff1d(np.arange(self.spaces.obs_dim), lacking)
+        whole = Reference.of(rows_of(self.demos), None, held)
+        return replace(whole, demos=_first_rows(self.demos), held_out=self.held_out and _first_rows(self.held_out))
 
     def _expert_starts(self) -> ExpertStarts | None:
         if self.demos is None or not any(run.method.expert_resets for run in self.runs):
@@ -203,7 +210,8 @@ class Plan:
         episodes = self.demos.episodes
         assert episodes.state is not None
         rows = spans(episodes.obs_edges[:-1], episodes.steps)
-        return ExpertStarts(episodes.state[rows], episodes.obs[rows], spans(0 * episodes.steps, episodes.steps))
+        obs = None if self.demos.missing or self.spaces.images else episodes.obs[rows]  # else the simulator observes
+        return ExpertStarts(episodes.state[rows], obs, spans(0 * episodes.steps, episodes.steps))
 
 
 def rows_of(demos: Demos, signal: TaskSignal = None) -> Rows:
@@ -218,6 +226,26 @@ def rows_of(demos: Demos, signal: TaskSignal = None) -> Rows:
     return Rows(obs, action, next_obs, reward, terminated, last, np.zeros(len(obs), np.int64))
 
 
+def frames_of(demos: Demos) -> np.ndarray | None:
+    """The images of each observation that is part of a transition. They are not copied if all are."""
+    episodes = demos.episodes
+    sizes = episodes.steps + episodes.has_final
+    return episodes.frames if episodes.frames is None or sizes.min() > 1 else episodes.frames[(sizes > 1).repeat(sizes)]
+
+
+def traits_of_task(demos: Demos, spaces: Spaces, reports_success: bool) -> TaskTraits:
+    """What the defaults depend on, for demonstrations that have been fitted to these spaces."""
+    return TaskTraits.of(rows_of(demos), spaces, reports_success, frames=frames_of(demos), missing=demos.missing)
+
+
+def _first_rows(demos: Demos) -> Rows:
+    """As many rows as the diagnostics read, with their images."""
+    rows, frames = rows_of(demos), frames_of(demos)
+    rows = rows.take(np.arange(min(len(rows.obs), compared_rows(0 if frames is None else frames.shape[1]))))
+    places = np.arange(len(rows.obs)) + rows.last.cumsum() - rows.last
+    return rows if frames is None else rows._replace(frames=frames[places], next_frames=frames[places + 1])
+
+
 def _checked_demos(demos: DemoSource, spec: EnvSpec, count: int | None) -> tuple[Demos, list[str]]:
     from copt.demos.check import fit_demos, prepare_demos  # runners need a plan, but none of the readers
 
@@ -228,11 +256,11 @@ def _settle_bounds(env: FlatEnv, demos: Demos | None, saved: SavedPolicy | None)
     """Give an unbounded box the bounds of the policy to start from, or else of the demonstrations."""
     if env.unbounded and saved and len(saved.policy.spaces.low) == len(env.spaces.low):
         env.set_bounds(saved.policy.spaces.low, saved.policy.spaces.high)
-    if demos:
+    if demos and demos.has_actions:
         env.bound(demos.episodes.action)
     if env.unbounded:
         raise InputError(
-            f"{env.env_spec.id} has actions without bounds, and there are no demonstrations to take them from. "
+            f"{env.env_spec.id} has actions without bounds, and there are no recorded actions to take them from. "
             "Set env.action_bounds to [low, high]."
         )
 

@@ -7,6 +7,7 @@ the same when they do not, so results depend on neither timing nor placement.
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -187,6 +188,7 @@ class Trainer:
         report = {
             "done": self.done,
             "phase": "training" if self.evaluated_at >= 0 else "pretraining",
+            "compiling": self.progress.compiling and not self.done,
             "pretrain_updates": self.progress.pretrain_updates,
             "env_steps": self.env_steps,
             "updates": self.progress.updates,
@@ -239,7 +241,11 @@ class Trainer:
         """The whole state of training, in a format whose loading runs no code."""
         return snapshots.take(self)
 
-    def load_snapshot(self, data: bytes) -> None:
-        """Carry on from a snapshot. One that is damaged, or was taken under other settings, raises `InputError`."""
+    def save_snapshot(self, path: str | Path) -> None:
+        """Write `snapshot()` to a file, without holding it in memory."""
+        snapshots.capture(self).save(path)
+
+    def load_snapshot(self, data: snapshots.SnapshotSource) -> None:
+        """Carry on from a snapshot's bytes or file. A damaged one, or one of other settings, raises `InputError`."""
         snapshots.restore(self, data)
         self._reported = [0 for _ in self.plan.runs]
