@@ -34,7 +34,8 @@ def fragment(rng, spaces, count, run):
 def trained(case):
     name, kind = case.split()
     spaces, rng = SPACES[kind], np.random.default_rng(0)
-    method = tiny(name, width=8, policy_width=8, updates_per_step=0.25).for_spaces(spaces)
+    released = {"expert_share": 0} if name == "filter" else {}
+    method = tiny(name, width=8, policy_width=8, updates_per_step=0.25, **released).for_spaces(spaces)
     demos = fragment(rng, spaces, 40, 0) if method.needs_demos else None
     agent = Agent([Run(method, 0), Run(method, 1)], spaces, demos, env_steps=80)
     while not agent.pretrain().pretrained:

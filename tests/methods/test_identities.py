@@ -149,11 +149,10 @@ def test_ppil_on_expert_rows_at_kappa_zero_is_value_minus_q():
 
 
 def test_filter_without_resets_and_hype_without_expert_rows_are_both_moment_matching():
-    matching = Bench("filter", expert_resets=0, rollouts_kept=10).agent.state()
+    matching = Bench("filter", expert_resets=0, expert_share=0, rollouts_kept=10).agent.state()
     np.testing.assert_equal(Bench("hype", expert_share=0, rollouts_kept=10).agent.state(), matching)
-    assert not np.array_equal(
-        Bench("filter", expert_resets=1).agent.state()["replay.0.0.steps"], matching["replay.0.0.steps"]
-    )
+    resetting = Bench("filter", expert_resets=1, expert_share=0, rollouts_kept=10).agent.state()
+    assert not np.array_equal(resetting["replay.0.0.steps"], matching["replay.0.0.steps"])
 
 
 def test_expert_resets_touch_neither_evaluation_nor_the_rewards_rollouts():

@@ -21,12 +21,15 @@ SLOPE = 0.4
 
 @dataclass(frozen=True, kw_only=True)
 class Filter(Method):
-    """The reward is -f, where the cost f learns from rollouts of its own. `expert_resets=0` is moment matching."""
+    """The reward is -f, where the cost f learns from rollouts of its own. `expert_resets=0` is moment matching.
+
+    Departs from the paper: batches hold the shared `expert_share` of expert rows. Where a fall does not end the
+    episode, resets alone give too few steps near the expert to learn from.
+    """
 
     reward_networks = ("reward",)
 
     expert_resets: Share = 0.5
-    expert_share: Share = 0.0
     cycle_steps_for_critic: Size = 200
     """Environment steps in each cycle that the critic learns from."""
     cycle_steps_for_reward: Size = 50
