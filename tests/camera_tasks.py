@@ -7,10 +7,15 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict
 
-from copt.envs import EnvSpec
+from copt.demos.dataset import Demos, Episode
+from copt.demos.marks import mark_checked
+from copt.envs import EnvSpec, make_env
+from copt.rollout.play import play
 
 SIDE, LIMIT = 16, 12
 SHAPES = {"front": (SIDE, SIDE, 3), "wrist": (3, SIDE, SIDE + 4), "depth": (SIDE, SIDE)}
+QUICK = {"camera_pretrain_steps": 4, "camera_width": 4, "camera_batch": 8, "camera_updates_per_step": 0.05}
+"""Hyperparameters under which the cameras' networks cost next to nothing."""
 PARTS = {"position": Box(-2, 2, (2,)), "joints": Box(-2, 2, (1,))}
 PARTS |= {name: Box(0, 255, shape, np.uint8) for name, shape in SHAPES.items()}
 
@@ -67,6 +72,12 @@ def vector(num_envs, tensors=False, autoreset="SameStep", **kwargs):
     return InTensors(envs) if tensors else gym.vector.VectorWrapper(envs)
 
 
+def without_render(**kwargs):
+    env = Seen(**kwargs)
+    env.metadata = {"render_modes": []}
+    return env
+
+
 def seen(factory="Seen", policy_keys=None, obs_keys=None, **kwargs):
     return EnvSpec(f"{__name__}:{factory}", kwargs, obs_keys=obs_keys, policy_keys=policy_keys, max_episode_steps=LIMIT)
 
@@ -79,3 +90,10 @@ def frames_at(positions):
 def homing(rows):
     """An expert for packed rows that start with `position`."""
     return np.clip(-4 * rows[:, :2], -1, 1)
+
+
+def demos_in(spec):
+    """Three episodes of `homing`, with their frames."""
+    spaces = make_env(spec).spaces
+    episodes = [Episode(each.obs, each.action, each.reward, frames=each.frames) for each in play(homing, spec, 3, 0)]
+    return mark_checked(Demos(episodes, parts=spaces.parts, images=spaces.images), spec)

@@ -19,36 +19,44 @@ OUTPUT = "action"
 
 
 class _FromParts(nn.Module):
-    """The policy behind `Spaces.pack`, in operations that ONNX has."""
+    """The policy behind `Spaces.pack`, in operations that ONNX has. It takes the parts that the policy may read."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
 
     def forward(self, values: list[Tensor]) -> Tensor:
-        columns = []
-        for part, value in zip(self.policy.spaces.parts, values, strict=True):
+        spaces, columns = self.policy.spaces, {}
+        for part, value in zip(spaces.policy_parts, values, strict=True):
+            if part.is_image and part.channels_first:
+                value = value.movedim(-3, -1)
             flat = value[..., None].flatten(value.ndim - len(part.shape)).float()
             if part.choices:
                 entry, level = part.one_hot()
                 flat = (flat.index_select(-1, torch.tensor(entry.tolist())) == torch.tensor(level.tolist())).float()
-            columns.append(flat)
-        return self.policy(torch.cat(columns, -1))
+            columns[part.name] = flat
+        for part in spaces.all_parts:
+            if part.name in spaces.hidden:
+                columns[part.name] = flat.new_zeros(*flat.shape[:-1], part.width)
+        return self.policy(torch.cat([columns[part.name] for part in spaces.all_parts], -1))
 
 
 def to_onnx(policy: Policy, *, parts: bool = False, float32: bool = False) -> bytes:
     """One input `obs` of packed observations, or with `parts` one input for each part; and one output `action`.
 
-    The model keeps no state. After the batch, its inputs have an axis for the policy's history and its output one for
-    its chunk, unless these are 1. With `float32` it neither takes nor computes in float64.
+    A policy with images or `policy_keys` always has an input for each part that it reads, in the part's own type and
+    shape. The model keeps no state. After the batch, its inputs have an axis for the observations that the policy
+    remembers and its output one for its chunk, unless these are 1. With `float32` it neither takes nor computes in
+    float64.
     """
-    spaces, history = policy.spaces, policy.architecture.history
-    if parts and not spaces.parts:
+    spaces, history = policy.spaces, policy.architecture.window
+    parts = parts or bool(spaces.images or spaces.hidden)
+    if parts and not spaces.all_parts:
         raise InputError("This policy was saved without the names of its observation's parts. Export it without them.")
     if float32:
         policy, wide = Policy(policy.architecture, policy.info).float(), policy
         policy.load_state_dict(wide.state_dict())
-    inputs = spaces.parts if parts else (Part(shape=(spaces.obs_dim,)),)
+    inputs = spaces.policy_parts if parts else (Part(shape=(spaces.obs_dim,)),)
     leading = (2, history) if history > 1 else (2,)  # an example of one row would fix the batch size
     examples = [
         torch.zeros(

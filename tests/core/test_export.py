@@ -10,9 +10,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from camera_tasks import seen
 
 from copt import Policy
-from copt.export import to_onnx
+from copt.envs import make_env
+from copt.export import signature, to_onnx
 from copt.methods import build_method
 from copt.spaces import Part, Spaces
 from copt_service.cli import main
@@ -33,7 +35,7 @@ def random_policy(spaces, method="copt-ail", **fields):
     generator = torch.Generator().manual_seed(0)
     for weight in policy.parameters():
         weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[-min(2, weight.ndim)] ** 0.5)
-    policy.scaling.encoder.fit(3 + 2 * torch.randn(50, spaces.obs_dim, generator=generator), floor=0.01)
+    policy.scaling.encoder.fit(3 + 2 * torch.randn(50, policy.architecture.columns, generator=generator), floor=0.01)
     return policy
 
 
@@ -102,6 +104,34 @@ def test_onnx_with_named_parts_history_and_chunks_plays_the_policys_episode(tmp_
     assert described["parts"] == json.loads((tmp_path / "policy.json").read_text())["parts"]
 
 
+def camera_policy():
+    """A policy that reads two of its environment's four parts, and an episode of what it reads."""
+    env = make_env(seen(policy_keys=("wrist", "joints")))
+    policy = random_policy(env.spaces)
+    for name, weight in policy.vision.named_parameters():
+        if name.endswith("gain"):
+            weight.fill_(1 / 64)
+        elif "inputs" in name:
+            weight.fill_(1)
+    env.reset(seed=0)
+    steps = [env.step(np.float32([0.5, -0.3])) and env.raw_obs for _ in range(7)]
+    return policy, [{key: obs[key] for key in ("joints", "wrist")} for obs in steps]
+
+
+def test_onnx_takes_raw_frames_and_only_the_policys_parts():
+    policy, steps = camera_policy()
+    model, window = to_onnx(policy), policy.architecture.window
+    assert signature(model).startswith(
+        f"joints float32 [batch, {window}, 1], wrist uint8 [batch, {window}, 3, 16, 20] ->"
+    )
+    padded = [steps[0]] * (window - 1) + steps
+    feed = {key: np.array([[obs[key] for obs in padded[t : t + window]] for t in range(7)]) for key in steps[0]}
+    session = onnxruntime.InferenceSession(model)
+    [actions] = session.run(None, feed)
+    np.testing.assert_allclose(actions, [policy.act(obs) for obs in steps], atol=1e-5)
+    assert abs(session.run(None, feed | {"wrist": 255 - feed["wrist"]})[0] - actions).max() > 1e-3
+
+
 def test_float32_export_of_a_wide_policy_holds_no_float64(tmp_path):
     random_policy(WIDE).save(tmp_path)
     out = tmp_path / "policy.onnx"
@@ -125,12 +155,13 @@ PLAY = """
 import json, sys
 sys.modules["ray"] = sys.modules["copt"] = sys.modules["copt_service"] = None
 import mlflow.pyfunc, numpy as np, pandas as pd
-strong, plain = (mlflow.pyfunc.load_model(f"{sys.argv[1]}/{name}") for name in ("strong", "plain"))
-steps = json.loads(sys.argv[2])
+strong, plain, camera = (mlflow.pyfunc.load_model(f"{sys.argv[1]}/{name}") for name in ("strong", "plain", "camera"))
+steps, views = json.load(sys.stdin)
+seen = [camera.predict(obs | {"wrist": np.uint8(obs["wrist"])}).tolist() for obs in views]
 strong.predict(steps[-1])
 played = [strong.predict(obs, params={"reset": obs is steps[0]}) for obs in steps]
 rows = [plain.predict(np.ones((3, 5))), plain.predict(pd.DataFrame(np.ones((3, 5)))).to_numpy()]
-print(json.dumps([np.array(played).tolist(), np.array(rows).tolist()]))
+print(json.dumps([np.array(played).tolist(), np.array(rows).tolist(), seen]))
 """
 
 
@@ -139,12 +170,16 @@ def test_the_mlflow_model_takes_what_act_takes_and_loads_without_this_package(tm
     from copt_service.tracking.model import save_model
 
     strong, plain, steps = strong_policy(), random_policy(NARROW), episode(5)
-    for name, policy in ("strong", strong), ("plain", plain):
+    camera, views = camera_policy()
+    for name, policy in ("strong", strong), ("plain", plain), ("camera", camera):
         policy.save(tmp_path / "policy")
         save_model(tmp_path / "policy", tmp_path / name)
-    given = json.dumps(steps, default=lambda value: value.tolist())
-    done = subprocess.run([sys.executable, "-c", PLAY, tmp_path, given], capture_output=True, text=True, cwd=tmp_path)
+    given = json.dumps([steps, views], default=lambda value: value.tolist())
+    done = subprocess.run(
+        [sys.executable, "-c", PLAY, tmp_path], input=given, capture_output=True, text=True, cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
-    played, rows = json.loads(done.stdout)
+    played, rows, actions = json.loads(done.stdout)
+    np.testing.assert_allclose(actions, [camera.act(obs) for obs in views], atol=1e-5)
     np.testing.assert_allclose(played, [strong.act(obs) for obs in steps], atol=1e-5)
     np.testing.assert_allclose(rows, [plain.act(np.ones((3, 5)))] * 2, atol=1e-5)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
+from camera_tasks import QUICK, demos_in, frames_at, seen
 from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from scipy.stats import ks_2samp
@@ -16,6 +17,7 @@ from copt.errors import InputError
 from copt.local import trainer_for
 from copt.rllib import Imitation, ImitationConfig
 from copt.rllib.embedded import local_ray
+from copt.training.snapshot_format import Snapshot, is_bulky
 
 SPEC = slide(cliff=1.2)
 
@@ -67,6 +69,45 @@ def test_remote_runners_give_the_weights_of_the_bare_loop(without_ray):
     in_training = explorer.act(obs[:1].repeat(4000, 1).numpy(), np.random.default_rng(0).random((4000, 1), np.float32))
     assert explored.std() > 1 and ks_2samp(explored[:, 0], in_training[:, 0]).pvalue > 1e-3
     assert result["env_runners"]["episode_len_max"] == 20
+    algorithm.stop()
+
+
+@pytest.mark.slow
+def test_frames_reach_a_remote_learner_and_its_snapshots_in_pieces(tmp_path):
+    spec, method = seen(), tiny("sqil", **QUICK, updates_per_step=0.002, round_steps=2000)
+    demos, sizes = demos_in(spec), {"env_steps": 12_000, "eval_every": 12_000}
+    own = asdict(spec)
+    given = ImitationConfig().environment(own.pop("id"), env_config=own).evaluation(evaluation_duration=1)
+    given = given.imitation(method="sqil", hyperparameters=method.settings(), demos=demos, **sizes)
+    algorithm = given.learners(num_learners=1).env_runners(num_env_runners=1).build_algo()
+    untrained = algorithm.snapshot()
+    train_out(algorithm)
+    algorithm.save_snapshot(tmp_path / "snapshot")
+    saved = Snapshot.read(tmp_path / "snapshot").groups["agent"]
+    assert any(map(is_bulky, saved.values()))
+    expected = finish(trainer_for(tiny_plan([method], spec=spec, demos=demos, **sizes))).learner.state()
+    np.testing.assert_equal(saved, expected)
+    algorithm.load_snapshot(untrained)
+    algorithm.load_snapshot(tmp_path / "snapshot")
+    np.testing.assert_equal(Snapshot.read(algorithm.snapshot()).groups["agent"], expected)
+    algorithm.stop()
+
+
+def test_callbacks_and_the_module_work_with_cameras():
+    spec, episodes = asdict(seen()), []
+    algorithm = (
+        ImitationConfig()
+        .environment(spec.pop("id"), env_config=spec)
+        .imitation(method="bc", hyperparameters=tiny("bc", **QUICK).settings(), demos=demos_in(seen()))
+        .evaluation(evaluation_duration=1)
+        .callbacks(on_episode_end=lambda episode, **_: episodes.append(episode.get_observations(-1)))
+        .build_algo()
+    )
+    train_out(algorithm)
+    policy, [last] = algorithm.policy(), episodes
+    np.testing.assert_array_equal(last["frames"], frames_at([last["vectors"]])[0], strict=True)
+    window = torch.tensor(policy.spaces.join(last["vectors"], last["frames"])).expand(1, policy.architecture.window, -1)
+    torch.testing.assert_close(algorithm.get_module().forward_inference({"obs": window})["actions"], policy(window))
     algorithm.stop()
 
 

@@ -56,6 +56,11 @@ def build(spec: EnvSpec, *, rewards: bool, render: bool, size: int = 1, exact: b
     except InputError:
         raise
     except (Exception, SystemExit) as error:
+        if render and isinstance(error, TypeError) and "render_mode" in str(error):
+            raise InputError(
+                f"{spec.id} takes no argument render_mode. To film it, accept render_mode='rgb_array' and return a "
+                "picture from render()."
+            ) from error
         if not render and lacks_opengl(error):
             raise cannot_render(spec.id, error) from error
         raise InputError(f"Could not build the environment {spec.id!r}: {describe(error)}") from error

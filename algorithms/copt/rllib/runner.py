@@ -18,7 +18,7 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EVALUATION_RESULTS
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.tune.registry import ENV_CREATOR, _global_registry, register_env
 
-from copt.core.stored import load_weights
+from copt.core.stored import load_actor, load_weights
 from copt.envs import EnvSpec
 from copt.envs.flat import gym_spaces
 from copt.envs.simulators import slot_being_built
@@ -92,7 +92,7 @@ class ImitationRunner(EnvRunner, Checkpointable):
         if isinstance(request, SampleRequest):
             reporter = self._reporters[0]
             load_weights(self.module.scaling, self.worker.setup.scaling)
-            load_weights(self.module.actor, select(request.weights, [0]))
+            load_actor(self.module.actor, self.module.vision, select(request.weights, [0]))
         else:
             reporter = self._reporters[1]
             self.module.load_state_dict(request.episodes[0].policy.state_dict())

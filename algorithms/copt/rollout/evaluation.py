@@ -135,28 +135,32 @@ def evaluate(
         found["state_distance"] = state_distance(visited.take(reference.columns, 1), reference.states)
         found["end_distance"] = end_distance(np.stack([episode.obs[-1] for episode in played]), reference)
     if reward and reference.holds(spaces):
-        now, then = spaces.join(demos.obs, demos.frames), spaces.join(demos.next_obs, demos.next_frames)
-        found["expert_reward"] = float(reward(now, demos.action, then).mean())
+        found["expert_reward"] = float(reward.of_rows(demos).mean())
     if reward and (steps := _first_steps(played, spaces)):
-        found["policy_reward"] = float(reward(*steps).mean())
+        found["policy_reward"] = float(reward.of_rows(Rows.join(steps)).mean())
     return summary._replace(metrics=summary.metrics | {f"diagnostics/{name}": x for name, x in found.items()})
 
 
-def _first_steps(played: Sequence[Played], spaces: Spaces) -> list[np.ndarray]:
-    """Packed observations, actions and next observations of the first steps whose images were kept."""
+def _first_steps(played: Sequence[Played], spaces: Spaces) -> list[Rows]:
+    """The first steps of the episodes whose images were kept."""
     moves, left = [], compared_rows(spaces.pixels)
     for episode in played:
-        if steps := min(left, len(episode.frames) - 1 if spaces.images else len(episode.action)):
-            rows = episode.obs[: steps + 1]
-            rows = spaces.join(rows, episode.frames[: steps + 1]) if spaces.images else rows
-            moves.append((rows[:-1], episode.action[:steps], rows[1:]))
+        if steps := min(left, len(episode.frames) - 1):
+            now, then, zeros, never = (
+                slice(steps),
+                slice(1, steps + 1),
+                np.zeros(steps, np.int64),
+                np.zeros(steps, bool),
+            )
+            rows = Rows(episode.obs[now], episode.action[now], episode.obs[then], zeros, never, never, zeros)
+            moves.append(rows._replace(frames=episode.frames[now], next_frames=episode.frames[then]))
             left -= steps
-    return [np.concatenate(column) for column in zip(*moves, strict=True)]
+    return moves
 
 
 def _alike(first: Played, second: Played) -> bool:
     """Of the images, only the first may have been kept. The actions then show whether later ones differed."""
-    if first.frames.size and not (np.array_equal(first.frames[0], second.frames[0])):
+    if not np.array_equal(first.frames[:1], second.frames[:1]):
         return False
     return np.array_equal(first.obs, second.obs) and np.array_equal(first.action, second.action)
 

@@ -1,7 +1,7 @@
 """Play whole episodes with a policy, to evaluate it or to record demonstrations."""
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -38,7 +38,7 @@ class Played:
     """Whether any step reported success. None if no step reported anything."""
     info: list[dict[str, Any]]
     """The `info` of each step."""
-    frames: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.uint8))
+    frames: np.ndarray
     """[T + 1, pixels]: the images, as `Spaces.split` gives them. Only the first, if they were not asked for."""
 
 

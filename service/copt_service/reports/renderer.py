@@ -17,6 +17,7 @@ from copt.envs.failures import NO_OPENGL, lacks_opengl
 from copt.envs.flat import FlatEnv
 from copt.envs.states import can_set_state, set_state
 from copt.errors import InputError
+from copt.redaction import redact
 from copt_service.reports.video import Clip, VideoError, one_line
 
 
@@ -146,7 +147,7 @@ def _render(job: dict[str, Any]) -> None:
 def _explain(error: Exception) -> str:
     if lacks_opengl(error):
         return NO_OPENGL
-    return str(error) if isinstance(error, VideoError) else one_line(error)
+    return redact(str(error)) if isinstance(error, VideoError | InputError) else one_line(error)
 
 
 def main() -> None:

@@ -24,9 +24,9 @@ CODE = "code"
 def save_model(policy_folder: Path, folder: Path) -> None:
     """Write a model whose `predict` takes what `Policy.act` takes."""
     policy = Policy.load(policy_folder)
-    history = policy.architecture.history
+    history = policy.architecture.window
     # With one row, tracing would fix the batch size at 1.
-    obs = np.zeros((2, *([history] if history > 1 else []), policy.spaces.obs_dim), np.float32)
+    obs = np.zeros((2, *([history] if history > 1 else []), policy.spaces.row_dim), np.float32)
     mlflow.pytorch.save_model(
         policy,
         str(folder),
@@ -40,7 +40,7 @@ def save_model(policy_folder: Path, folder: Path) -> None:
 
     # MLflow's own loader for torch takes only float32 arrays, and an input schema would refuse all else.
     model = Model.load(folder)
-    outputs = infer_signature(policy.act(np.zeros((2, policy.spaces.obs_dim)))).inputs
+    outputs = infer_signature(policy.act(np.zeros((2, policy.spaces.row_dim)))).inputs
     model.signature = ModelSignature(outputs=outputs, params=ParamSchema([ParamSpec("reset", "boolean", False)]))
     model.saved_input_example_info = None  # type: ignore[assignment]
     for example in folder.glob("*input_example.json"):

@@ -17,7 +17,7 @@ from copt.files import write_atomic
 from copt.methods.tasks import TaskTraits
 from copt.scores import LENGTH_TOLERANCE
 from copt.spaces import Spaces
-from copt.training.plan import rows_of
+from copt.training.plan import traits_of_task
 from copt_service.experiment_keys import Task
 
 _POLICY_FILES = ("policy.json", "policy.safetensors", "reward.json", "reward.safetensors")
@@ -66,10 +66,10 @@ class Prepared:
         An expert that has yet to be trained will be recorded over whole episodes, as a gait is.
         """
         if self.demos is None:
-            return TaskTraits(None, not self.spaces.discrete, count, count * (self.limit or 1), target_positions=False)
+            known = {"pixels": self.spaces.pixels, "has_actions": not self.task.demos.ignores_actions}
+            return TaskTraits(None, not self.spaces.discrete, count, count * (self.limit or 1), False, **known)
         if count not in self._traits:
-            rows = rows_of(self.demos.split(count)[0])
-            self._traits[count] = TaskTraits.of(rows, self.spaces, self.hints_at_success)
+            self._traits[count] = traits_of_task(self.demos.split(count)[0], self.spaces, self.hints_at_success)
         return self._traits[count]
 
     def facts(self) -> dict[str, Any]:
