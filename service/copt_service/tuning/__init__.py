@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from copt.errors import InputError
 from copt_service.cluster import connect
 from copt_service.experiment import Experiment, secret_of
@@ -77,7 +79,9 @@ def run_experiment(
         from copt_service.tuning.driver import Driver
         from copt_service.tuning.plan import planned
 
-        driver = Driver(planned(experiment))
+        # NumPy's threads spin while they wait for a core, and Ray's processes are still starting on the others.
+        with threadpool_limits(1, "blas"):
+            driver = Driver(planned(experiment))
         with locked(folder := claim_folder(out, experiment.name)), stop_signals() as stop:
             check_unused(folder)  # another command may have been given the same folder at the same moment
             return driver.run(folder, stop, started, on_results)
