@@ -70,10 +70,10 @@ else:  # -m venv FOLDER
 def setup(tmp_path):
     """Runs a copy of scripts/setup where the only Pythons are stand-ins, whose pip prints its arguments."""
     (tools := tmp_path / "bin").mkdir()
-    for name in ("bash", "awk", "dirname", "touch"):
+    for name in ("bash", "awk", "cat", "cksum", "dirname", "touch"):
         (tools / name).symlink_to(shutil.which(name))
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
-    for file in ROOT.glob("constraints*.txt"):
+    for file in [*ROOT.glob("constraints*.txt"), ROOT / "pyproject.toml"]:
         shutil.copy(file, tmp_path)
 
     def run(pythons, *extras, no_venv=False, **env):
@@ -105,6 +105,14 @@ def test_setup_says_in_one_line_what_to_install(setup, tmp_path, pythons, option
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and advice in line
     assert not (tmp_path / ".venv").exists()
+
+
+def test_pip_and_so_the_network_is_needed_again_only_when_something_has_changed(setup, tmp_path):
+    assert setup({"python3": 11}).stdout
+    (tmp_path / ".venv/bin/copt").touch(0o755)
+    assert [bool(setup({}, *extras).stdout) for extras in ([], ["dev"], ["dev"], [])] == [False, True, False, False]
+    (tmp_path / "pyproject.toml").write_text("changed")
+    assert [bool(setup({}, *extras).stdout) for extras in ([], [], ["dev"])] == [True, False, True]
 
 
 def test_robotics_replaces_all_of_mujoco_and_a_later_setup_keeps_it(setup, tmp_path):
