@@ -38,6 +38,15 @@ def test_a_swept_setting_is_not_pooled_with_a_default(run):
     assert sizes([run(seed=0), run(seed=1, settings={"lr": 0.1})]) == {"ail": 1, "ail (lr=0.1)": 1}
 
 
+def test_experiments_that_cannot_be_pooled_go_by_their_names(run):
+    before, after = run(experiment="before"), run(experiment="after")
+    assert sizes([before, after, run("bc", experiment="after")]) == {"before: ail": 1, "after: ail": 1, "bc": 1}
+    assert sizes([before, run(seed=1, experiment="longer", budget=2000)]) == {"before: ail": 1, "longer: ail": 1}
+    assert sizes([before, run(seed=1, experiment="more seeds")]) == {"ail": 2}
+    assert set(sizes([before, run(env="other", experiment="other task")])) == {"ail"}
+    assert [row[-1] for row in tables.all_runs(group_runs([before, after])).rows] == ["after", "before"]
+
+
 def test_a_repeated_seed_is_no_new_sample(run):
     assert sizes([run(seed=0), run(seed=1), run(seed=0)]) == {"ail": 2, "ail [repeat 2]": 1}
 
@@ -63,9 +72,9 @@ def test_a_bare_results_file_is_split_by_steps_and_expert_return(folder):
         folder([entry(2, 99), entry(3, 99, 7)], "b"),
     )
     assert sizes(read_results(short).runs + read_results(long).runs) == {
-        "m (demo set=1, env_steps=50)": 2,
-        "m (demo set=1, env_steps=99)": 1,
-        "m (demo set=2, env_steps=99)": 1,
+        "a: m": 2,
+        "b: m (demo set=1)": 1,
+        "b: m (demo set=2)": 1,
     }
 
 

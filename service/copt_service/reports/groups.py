@@ -93,19 +93,39 @@ def task_metric(runs: list[RunResult]) -> str:
 
 def group_runs(runs: list[RunResult]) -> list[Group]:
     """Groups in the order of task and label. A seed that comes again is no new sample, so it starts another group."""
-    apart = _differences(runs)
-    # Three digits read best, but must not make two settings look like one.
-    labels = [_label(run.method, values, ".3g") for run, values in zip(runs, apart, strict=True)]
-    exact = [_label(run.method, values, "") for run, values in zip(runs, apart, strict=True)]
     groups: dict[tuple[str, Variant], Group] = {}
     metrics = {env: task_metric(own) for env, own in by(lambda run: run.env, runs).items()}
     seen: Counter[tuple[str, str, int]] = Counter()
-    for run, label in zip(runs, labels if len(set(labels)) == len(set(exact)) else exact, strict=True):
+    for run, label in zip(runs, _named(runs, _labels(runs)), strict=True):
         seen[run.env, label, run.seed] += 1
         repeat = seen[run.env, label, run.seed]
         key = run.env, Variant(run.method, label if repeat == 1 else f"{label} [repeat {repeat}]")
         groups.setdefault(key, Group(*key, metrics[run.env])).runs.append(run)
     return [groups[key] for key in sorted(groups)]
+
+
+def _labels(runs: list[RunResult]) -> list[str]:
+    """For each run, its method and the conditions that set it apart."""
+    apart = _differences(runs)
+    # Three digits read best, but must not make two settings look like one.
+    labels = [_label(run.method, values, ".3g") for run, values in zip(runs, apart, strict=True)]
+    exact = [_label(run.method, values, "") for run, values in zip(runs, apart, strict=True)]
+    return labels if len(set(labels)) == len(set(exact)) else exact
+
+
+def _named(runs: list[RunResult], labels: list[str]) -> list[str]:
+    """Where several experiments ran a method on one task and cannot be pooled, their names tell its runs apart."""
+    contested = set()
+    for (_, method), part in by(lambda i: (runs[i].env, runs[i].method), range(len(runs))).items():
+        pooled = len({labels[i] for i in part}) == 1 and len({runs[i].seed for i in part}) == len(part)
+        if not pooled and len({runs[i].experiment for i in part}) > 1:
+            contested.add(method)
+    named = list(labels)
+    for name, part in by(lambda i: runs[i].experiment, range(len(runs)) if contested else ()).items():
+        for index, label in zip(part, _labels([runs[i] for i in part]), strict=True):
+            if runs[index].method in contested:
+                named[index] = f"{name}: {label}"
+    return named
 
 
 def _differences(runs: list[RunResult]) -> list[dict[str, Any]]:

@@ -29,6 +29,8 @@ class RunResult(BaseModel):
     seed: int
     status: Literal["pending", "running", "stopped", "pruned", "failed", "finished"]
     name: str = ""
+    experiment: str = ""
+    """The name of the experiment that it was read from."""
     error: str | None = None
     settings: dict[str, JsonValue] = {}
     hyperparameters: Annotated[dict[str, JsonValue], Masked] = {}
@@ -128,6 +130,8 @@ def read_results(path: Path) -> ExperimentResults:
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {file} as a results file: {error}.") from None
     results.name = results.name or file.resolve().parent.name
+    for run in results.runs:
+        run.experiment = results.name
     return results
 
 

@@ -175,12 +175,14 @@ def unfinished(groups: list[Group]) -> Table:
 
 def all_runs(groups: list[Group]) -> Table:
     shown = _shown(groups) | {"return": "Return", "score": "Score"}
+    several = len({run.experiment for group in groups for run in group.runs}) > 1
 
     def row(group: Group, run: RunResult) -> list[Cell]:
         minutes = None if run.wall_s is None else run.wall_s / 60
         who: list[Cell] = [group.task, group.variant.label, str(run.seed), outcome(run), run.num_demos]
-        return [*who, run.env_steps, minutes, *map(run.final, shown)]
+        return [*who, run.env_steps, minutes, *map(run.final, shown), *[run.experiment] * several]
 
     columns = ["Task", "Method", "Seed", "Status", "Demonstrations", "Steps", "Minutes", *shown.values()]
+    columns += ["Experiment"] * several
     rows = [row(group, run) for group in groups for run in group.runs]
     return Table("runs", "Every run", "The results are those of the last policy.", columns, rows)
