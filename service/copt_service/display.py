@@ -22,6 +22,10 @@ MOST_ROWS = 40
 MOST_REMARKS = 5
 REFRESH_S = 0.5
 HEARTBEAT_S = 30.0
+_PHASES = {
+    "pretraining": "pretraining on the demonstrations",
+    "compiling": "compiling the updates, which takes up to a minute once and seconds in later runs",
+}
 
 
 @dataclass
@@ -45,7 +49,8 @@ class _Row:
     def cells(self) -> list[str]:
         steps, budget = self.steps, self.runs[0]["budget"]
         if self.phase != "training":
-            return [self.phase + (f", {self.pretrain_updates:,} updates" if self.pretrain_updates else "")]
+            counting = self.phase == "pretraining" and self.pretrain_updates
+            return [_PHASES.get(self.phase, self.phase) + (f", {self.pretrain_updates:,} updates" if counting else "")]
         cells = [f"{steps:,}/{budget:,} steps", _standing(self.runs)]
         if self.rate:
             cells += [f"{self.rate:,.0f} steps/s", f"{_clock((budget - steps) / self.rate)} left"]
@@ -228,8 +233,8 @@ class Display:
         with suppress(OSError):
             self.live.update(Group(grid, f"{_clock(self.since_command_s())}  {_tally(self.runs)}"), refresh=True)
 
-    def summarise(self, results: Results, out: Path) -> None:
-        """The table of results, whatever a reader must know about them, and where everything is."""
+    def outcome(self, results: Results, out: Path) -> list[str]:
+        """The table of results, and whatever a reader must know about them."""
         groups: dict[tuple[str, ...], list[RunEntry]] = {}
         for run in self.runs:
             groups.setdefault((run["env"], run["method"], describe_settings(run["settings"])), []).append(run)
@@ -237,7 +242,7 @@ class Display:
         for key, runs in list(groups.items())[:MOST_ROWS]:
             shown = [run for run in runs if run["status"] == "finished"] or runs
             rows.append((*key, _tally(runs), f"{min(run['env_steps'] for run in shown):,}", *_figures(shown).values()))
-        lines = ["", *table(rows)]
+        lines = table(rows)
         if len(groups) > MOST_ROWS:
             lines.append(f"... and {len(groups) - MOST_ROWS} more. In all: {_tally(self.runs)}.")
         lines += ["", *_remarks(self.runs, out)]
@@ -246,12 +251,17 @@ class Display:
         for name, best in results["best_settings"].items():
             lines.append(f"Best for {name}, chosen by {by}: {describe_settings(best)}")
         errors = Counter(run["error"] for run in self.runs if run["error"])
-        lines += [f"{counted(count, 'run')} failed: {error}" for error, count in errors.most_common(5)]
+        return lines + [f"{counted(count, 'run')} failed: {error}" for error, count in errors.most_common(5)]
+
+    def summarise(self, results: Results, out: Path, link: str | None = None) -> None:
+        """The outcome, and where everything is. `link` leads to the runs in MLflow."""
+        lines = ["", *self.outcome(results, out)]
         places = {"Results": "results.json", "Policies": "policies", "Best": "best", "Report": "report/report.html"}
         places |= {"Printed": "logs", "Errors": "errors"}
         lines += [f"{title + ':':<10}{out / name}" for title, name in places.items() if (out / name).exists()]
-        local = results["tracking_uri"].startswith("sqlite")
-        lines.append(f"{'MLflow:':<10}{results['tracking_uri']}" + "  (see it with `copt ui`)" * local)
+        lines.append(f"{'MLflow:':<10}{results['tracking_uri']}")
+        if link:
+            lines.append(f"{'Runs:':<10}{link}")
         if results["status"] != "finished":
             lines.append(f"Carry on with: copt resume {quote(str(out))}")
         self.say("\n".join(lines))

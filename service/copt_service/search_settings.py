@@ -12,9 +12,13 @@ class Dimension(Section):
     """The values that one hyperparameter may take."""
 
     choice: Annotated[list[JsonValue], Field(min_length=1), AfterValidator(distinct)] | None = None
+    """A list of values. The list alone means the same."""
     uniform: tuple[float, float] | None = None
+    """[low, high], drawn uniformly."""
     log_uniform: tuple[float, float] | None = None
+    """[low, high], drawn uniformly on a logarithmic scale."""
     integer: tuple[int, int] | None = None
+    """[low, high], for whole numbers."""
 
     @classmethod
     def from_shorthand(cls, value: Any) -> Any:
@@ -44,6 +48,7 @@ class Asha(Section):
     grace_steps: Count | None = None
     """By default a ninth of the budget."""
     reduction: Annotated[float, Field(ge=1.1)] = 3.0
+    """At each comparison, one run in so many goes on."""
 
 
 def _metric(name: Any) -> Any:
@@ -54,10 +59,13 @@ class Search(Section):
     """Which settings to try, and what to judge them by."""
 
     space: Annotated[dict[str, Dimension], Field(min_length=1), AfterValidator(respelt)]
+    """The values to try, under each hyperparameter's name."""
     algorithm: Annotated[Literal["grid", "random", "optuna"] | None, Lowered] = None
     """By default a grid if every dimension is a list, else random."""
     samples: Annotated[Count, Field(le=10_000)] = 20
+    """The candidates for each method. A grid ignores it."""
     seed: Seed = 0
+    """The seed that draws the candidates."""
     metric: Annotated[
         Literal["auto", "success_rate", "return", "end_distance", "state_distance"], BeforeValidator(_metric)
     ] = "auto"
@@ -65,6 +73,7 @@ class Search(Section):
     asha: Annotated[Asha | None, BeforeValidator(lambda on: ({} if on else None) if isinstance(on, bool) else on)] = (
         None
     )
+    """`true` or a mapping, to end the poorer runs early."""
 
     @model_validator(mode="after")
     def _choose_algorithm(self) -> Self:

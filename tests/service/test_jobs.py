@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -112,12 +113,31 @@ def test_the_logged_model_acts_like_the_policy_without_ray_or_copt(service, job)
     np.testing.assert_allclose(json.loads(loaded.stdout), expected, atol=1e-6)
 
 
+def test_the_parent_holds_the_outcome_and_every_run_names_its_demonstrations(service, job):
+    client, runs = open_client(service.head["MLflow"]), job.results["runs"]
+    parent = client.get_run(job.results["mlflow_run_id"])
+    assert parent.data.metrics["eval/return"] == pytest.approx(np.mean([run["mean_return"] for run in runs]))
+    for tracked in (parent, client.get_run(runs[0]["mlflow_run_id"])):
+        [used] = tracked.inputs.dataset_inputs
+        assert runs[0]["demos_hash"].startswith(used.dataset.digest)
+        assert json.loads(used.dataset.profile)["num_rows"] == 3 * 20 + 2 * 10
+
+
+def test_a_registered_policy_is_the_chosen_runs(machines, service, job):
+    refused = machines.copt("register", job.out, "slider")
+    assert refused.returncode == 2 and "--run" in refused.stderr
+    run = job.results["runs"][1]
+    assert machines.copt("register", job.out, "slider", "--run", run["name"]).stdout == "models:/slider/1\n"
+    assert open_client(service.head["MLflow"]).get_model_version("slider", "1").run_id == run["mlflow_run_id"]
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_mlflow_ui_shows_the_parent_its_children_and_the_curve(service, job, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     url, parent, runs = service.head["MLflow"], job.results["mlflow_run_id"], job.results["runs"]
     experiment = f"{url}/#/experiments/{open_client(url).get_run(parent).info.experiment_id}"
+    [table] = set(re.findall(r"Runs: +(\S+)", job.printed))  # the client's link is also the job's
     expect.set_options(timeout=180_000)
     with sync_playwright() as playwright:
         offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
@@ -125,8 +145,15 @@ def test_the_mlflow_ui_shows_the_parent_its_children_and_the_curve(service, job,
         login = {"username": "admin", "password": service.password_file.read_text()}
         page = browser.new_page(http_credentials=login, viewport={"width": 1500, "height": 1000})
         page.set_default_timeout(180_000)
+        page.goto(table)
+        expect(page.get_by_text("Slider demonstrations").first).to_be_visible()
+        page.goto(re.search(r"Curves: (\S+)", job.printed)[1])
+        for run in runs:
+            expect(page.get_by_role("link", name=run["name"]).first).to_be_visible()
+        page.screenshot(path=tmp_path / "curves.png")
         page.goto(f"{experiment}/runs/{parent}")
         expect(page.get_by_text(NAME).first).to_be_visible()
+        expect(page.get_by_text("2 finished").first).to_be_visible()
         for run in runs:
             expect(page.get_by_role("link", name=run["name"]).first).to_be_visible()
         page.screenshot(path=tmp_path / "parent.png")

@@ -1,7 +1,9 @@
 """The `copt` command. Each module here adds its subcommands in `register` and imports the heavy parts only to run."""
 
 import argparse
+import atexit
 import errno
+import gc
 import pkgutil
 import sys
 import traceback
@@ -15,8 +17,8 @@ from copt.redaction import redact
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command. Exit status: 0 done, 1 a run or a check failed, 2 bad input."""
+def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    """A command's arguments, with the `handler` that carries it out."""
     parser = argparse.ArgumentParser(prog="copt", description="Learn a policy from a few demonstrations.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in pkgutil.iter_modules(__path__):
@@ -27,6 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides += rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Exit status: 0 done, 1 a run or a check failed, 2 bad input."""
+    atexit.register(gc.freeze)  # or leaving takes a second, to collect what torch and Ray have imported
+    args = parse(argv)
     try:
         return args.handler(args) or 0
     except InputError as error:

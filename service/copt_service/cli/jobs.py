@@ -76,6 +76,8 @@ def announce(jobs: "Jobs", job_id: str, follow: bool) -> int:
         f"MLflow:  {redact(jobs.tracking_uri)}\nFollow:  copt jobs logs -f {where}\nResults: copt jobs fetch {where}",
         file=sys.stderr,
     )
+    if link := jobs.link(job_id):
+        print(f"Runs:    {link}", file=sys.stderr)
     return _follow(jobs, job_id) if follow else 0
 
 

@@ -29,4 +29,6 @@ def run(args: argparse.Namespace) -> int:
         sys.dont_write_bytecode = True  # or importing the user's environment would leave a __pycache__
         print(preview_experiment(experiment, args.out))
         return 0
+    if sys.stdout.isatty():
+        print("Starting Ray, and checking the environment and the demonstrations...", flush=True)
     return exit_status(run_experiment(experiment, args.out, started=started))

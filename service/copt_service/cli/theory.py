@@ -80,4 +80,6 @@ def _sweep(args: argparse.Namespace) -> int:
     for point in unfinished:
         print(f"copt: {point['settings']} {point['status']}: {point['error']}", file=sys.stderr)
     print(f"Results and plots: {out}\nMLflow: {results['tracking_uri']}", file=sys.stderr)
+    if results["link"]:
+        print(f"Runs: {results['link']}", file=sys.stderr)
     return 1 if unfinished else 0

@@ -4,6 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,8 +21,9 @@ from copt_service.jobs import stored
 from copt_service.jobs.api import JobsApi
 from copt_service.jobs.request import FOLDER, JOB_VARIABLE, REQUEST_FILE, STOPPED, Request, Secrets, as_override
 from copt_service.output import check_unused, file_safe
-from copt_service.tracking.files import Files
-from copt_service.tracking.store import is_server
+from copt_service.tracking.files import Files, Unreachable
+from copt_service.tracking.links import runs_page, search_page
+from copt_service.tracking.store import is_databricks, is_server
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails
@@ -129,6 +131,19 @@ class Jobs:
         if job_id not in (jobs := self._latest()):
             raise unknown("job", job_id, jobs) if jobs else InputError(f"{self.address} has no jobs. Check --address.")
         return self._with_waiting(jobs[job_id])
+
+    def link(self, job_id: str) -> str | None:
+        """Where a browser finds the runs of the job's experiment. None on Databricks, whose pages lie elsewhere."""
+        name, uri = self.get(job_id).name, self.tracking_uri
+        if is_databricks(uri):
+            return None
+        # An experiment belongs to the account that creates it, so the job's is made here only under the job's login.
+        own_login = any(f"MLFLOW_TRACKING_{part}" in os.environ for part in ("PASSWORD", "TOKEN")) or redact(uri) != uri
+        shared = uri == self._advertised or "MLFLOW_TRACKING_PASSWORD" in self._hidden or not own_login
+        found = None
+        with suppress(Unreachable):
+            found = self._files.experiment_of(name, create=shared)
+        return runs_page(uri, found) if found else search_page(uri, name)
 
     def logs(self, job_id: str) -> str:
         """What the latest attempt has printed so far."""

@@ -16,9 +16,10 @@ from copt_service.serving.network import is_loopback, own_address, preferred_por
 from copt_service.serving.process import ServerFailed
 from copt_service.serving.ray_node import Node
 from copt_service.serving.tokens import given_token, new_secret, password_file, token_file, token_for
-from copt_service.tracking.store import ADMIN, SQLITE, is_server, sqlite_file, tracking_uri
+from copt_service.tracking.errors import describe
+from copt_service.tracking.links import MLFLOW_PORT, recent_experiments, runs_page, serving
+from copt_service.tracking.store import ADMIN, SQLITE, is_server, open_client, sqlite_file, tracking_uri
 
-MLFLOW_PORT = 5000
 _SHORTEST_TOKEN = 16
 
 
@@ -94,6 +95,7 @@ def ui(args: Namespace, stack: ExitStack, scratch: Path) -> None:
     store = tracking_uri(args.store)
     if is_server(store):
         print(f"MLflow: {redact(store)} (the store is a server, which has its own UI)")
+        print(_recent_links(store, store), end="")
         return
     port = _mlflow_port(args.host, args.port, "--port")
     database = sqlite_file(store)
@@ -104,12 +106,24 @@ def ui(args: Namespace, stack: ExitStack, scratch: Path) -> None:
     )
     mlflow = stack.enter_context(mlflow_server(store, args.artifacts, args.host, port, scratch))
     mlflow.wait_until_ready()
+    address = f"http://{own_address(args.host)}:{port}"
+    stack.enter_context(serving(store, address))
     print(
-        f"MLflow: http://{own_address(args.host)}:{port}\nLogin:  {_login(port)}\nStore:  {redact(store)}{note}\n"
+        f"MLflow: {address}\nLogin:  {_login(port)}\nStore:  {redact(store)}{note}\n{_recent_links(store, address)}"
         "Ctrl-C stops it.",
         flush=True,
     )
     mlflow.watch()
+
+
+def _recent_links(store: str, address: str) -> str:
+    """A line for each of the experiments that ran last."""
+    try:
+        recent = recent_experiments(open_client(store))
+    except Exception as error:  # whatever a server or a database raises, the pages themselves may still work
+        return f"Could not list the experiments: {describe(error)}\n"
+    names = {key: name if name.isprintable() else repr(name) for key, name in recent.items()}
+    return "".join(f"Runs:   {runs_page(address, key)}  ({name})\n" for key, name in names.items())
 
 
 def _mlflow_port(host: str, given: int | None, option: str) -> int:

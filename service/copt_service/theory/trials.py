@@ -96,6 +96,7 @@ class _Record(tune.Callback):
 
     def _save(self) -> None:
         self.results |= {"tracking_uri": self.tracker.uri, "mlflow_run_id": self.tracker.run_id(PARENT)}
+        self.results["link"] = self.tracker.link()
         for index, point in enumerate(self.points):
             point["mlflow_run_id"] = self.tracker.run_id(str(index))
         write_json(self.out / "results.json", self.results)

@@ -143,6 +143,14 @@ class Files:
             client.set_terminated(run.run_id)
             return run
 
+    def experiment_of(self, name: str, *, create: bool) -> str | None:
+        """The id of the experiment that a job called `name` logs to, if it exists or is to be created."""
+        with _calling(self._uri) as client:
+            if create:
+                return experiment_id(client, name)
+            found = client.get_experiment_by_name(name)
+            return found.experiment_id if found and found.lifecycle_stage == "active" else None
+
     def upload_once(self, identity: str, file: Path) -> None:
         """Store `file`, unless this account has already stored it whole."""
         run = self.create(identity)

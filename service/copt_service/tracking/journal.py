@@ -11,7 +11,7 @@ from typing import Any
 from copt.errors import InputError
 from copt.files import write_atomic
 
-VERSION = 2  # version 1 lacks only the event `discard`
+VERSION = 2  # version 1 lacks only the events `discard` and `dataset`
 Event = dict[str, Any]
 
 
@@ -27,6 +27,7 @@ class Progress:
     """Uploads before `offset` that failed, and are tried again once the other events have gone."""
     too_large: list[str] = field(default_factory=list)
     """The files that MLflow has refused for their size."""
+    experiment_id: str | None = None
 
 
 class Journal:

@@ -1,6 +1,7 @@
 """Turns journal events into MLflow calls, so that applying an event twice equals applying it once."""
 
 import hashlib
+import json
 import platform
 import posixpath
 import re
@@ -11,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelOutput, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from copt_service.tracking.errors import TOO_LARGE, describe, http_status
@@ -38,7 +39,7 @@ class Runs:
 
     def __init__(self, client: MlflowClient, experiment: str, identity: str, out: Path) -> None:
         self._client, self._identity, self._out = client, identity, out
-        self._experiment = experiment_id(client, experiment)
+        self.experiment_id = experiment_id(client, experiment)
         found = {run.data.tags["copt.key"]: run for run in self._search()}
         self.ids = {key: run.info.run_id for key, run in found.items()}
         self._earlier_metrics = {(run.info.run_id, name) for run in found.values() for name in run.data.metrics}
@@ -66,7 +67,7 @@ class Runs:
 
     def _search(self) -> list[Run]:
         query = f"tags.`copt.id` = '{self._identity}'"
-        return all_pages(self._client.search_runs, [self._experiment], query, ViewType.ALL)
+        return all_pages(self._client.search_runs, [self.experiment_id], query, ViewType.ALL)
 
     def _start(self, event: Event) -> None:
         key = event["key"]
@@ -74,7 +75,7 @@ class Runs:
             marks = {"copt.id": self._identity, "copt.key": key}
             if event["parent"] in self.ids:
                 marks["mlflow.parentRunId"] = self.ids[event["parent"]]
-            run = self._client.create_run(self._experiment, event["time_ms"], marks, event["name"][:250])
+            run = self._client.create_run(self.experiment_id, event["time_ms"], marks, event["name"][:250])
             self.ids[key] = run.info.run_id
         else:
             run = self._client.get_run(self.ids[key])
@@ -122,6 +123,13 @@ class Runs:
             self._steps[run_id, name] = {metric.step for metric in history}
         return self._steps[run_id, name]
 
+    def _dataset(self, event: Event) -> None:
+        source = json.dumps({"uri": str((self._out / event["path"]).resolve())})
+        name, digest = event["name"][:250], event["digest"][:32]
+        dataset = Dataset(name, digest, "local", source, profile=json.dumps(event["profile"]))
+        use = DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])
+        self._client.log_inputs(self.ids[event["key"]], [use])
+
     def _artifact(self, event: Event) -> None:
         source, name = self._existing(event), PurePosixPath(event["name"])
         store = artifacts_at(self._client, self._client.get_run(self.ids[event["key"]]).info.artifact_uri)
@@ -145,7 +153,7 @@ class Runs:
         run_id, source = self.ids[event["key"]], self._existing(event)
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(source.glob("policy.*")))).hexdigest()
         same = self._client.search_logged_models(
-            [self._experiment], f"source_run_id = '{run_id}' AND tags.`copt.digest` = '{digest}'"
+            [self.experiment_id], f"source_run_id = '{run_id}' AND tags.`copt.digest` = '{digest}'"
         )
         if same and same[0].status == "READY":
             return
@@ -155,7 +163,7 @@ class Runs:
             except Exception as error:
                 raise Rejected(f"the policy could not be exported: {error}") from error
             (model,) = same[:1] or [
-                self._client.create_logged_model(self._experiment, MODEL_NAME, run_id, {"copt.digest": digest})
+                self._client.create_logged_model(self.experiment_id, MODEL_NAME, run_id, {"copt.digest": digest})
             ]
             artifacts_at(self._client, model.artifact_location).log_artifacts(scratch)
         outputs = self._client.get_run(run_id).outputs

@@ -50,7 +50,7 @@ class Sender:
         runs = Runs(client, header["experiment"], header["id"], journal.folder.parent)
         if not progress.run_ids.items() <= runs.ids.items() or progress.offset > journal.events.stat().st_size:
             progress.offset, progress.postponed = 0, []  # the store or the journal has been replaced
-        progress.run_ids = runs.ids
+        progress.run_ids, progress.experiment_id = runs.ids, runs.experiment_id
         retry_at, delay = 0.0, RETRY_S
         while True:
             last = self._orphaned.is_set()

@@ -13,6 +13,7 @@ from typing import Any
 
 from copt.redaction import masked, redact
 from copt_service.tracking.journal import Journal, Progress
+from copt_service.tracking.links import link_to_runs
 from copt_service.tracking.store import LOCAL_STORE, tracking_uri
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,10 @@ class Tracker:
         numbers = {name: float(value) for name, value in values.items() if value is not None}
         self._queue("metrics", key, step=int(step), values=numbers)
 
+    def dataset(self, key: str, name: str, path: Path, digest: str, profile: Mapping[str, Any]) -> None:
+        """Name the file `path` as a dataset that the run trains on. The file itself is not uploaded."""
+        self._queue("dataset", key, name=name, path=os.path.relpath(path, self._out), digest=digest, profile=profile)
+
     def artifact(self, key: str, path: Path, name: str | None = None) -> None:
         """Attach a file or folder, as it is when its turn comes, under `name` (by default its own)."""
         self._queue("artifact", key, path=os.path.relpath(path, self._out), name=name or Path(path).name)
@@ -88,6 +93,11 @@ class Tracker:
         if key not in self._run_ids:
             self._run_ids = self._journal.progress().run_ids
         return self._run_ids.get(key)
+
+    def link(self, parent: str | None = None) -> str | None:
+        """Where a browser finds the experiment's runs, or the curves under `parent`, once MLflow has been reached."""
+        experiment_id = self._journal.progress().experiment_id
+        return experiment_id and link_to_runs(self.uri, experiment_id, parent and self.run_id(parent))
 
     def flush(self, timeout: float = PATIENCE_S) -> bool:
         """Wait until everything is sent (True), or until nothing has been sent for `timeout` seconds (False)."""

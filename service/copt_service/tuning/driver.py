@@ -54,7 +54,7 @@ class Driver:
             complete = True
         finally:
             recorder.close(stopped=stop.is_set(), complete=complete)
-        display.summarise(recorder.results, out)
+        display.summarise(recorder.results, out, recorder.tracker.link())
         return recorder.results
 
     def _open(self, out: Path, display: Display, on_results: OnResults) -> Recorder:

@@ -1,10 +1,12 @@
 """Keeps results.json and the MLflow runs in step with what the trials report."""
 
 import signal
+import textwrap
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from copt.files import write_atomic
@@ -26,6 +28,8 @@ PARENT = "experiment"
 WRITING_SHARE = 0.02  # of the driver's time, at most: a large sweep's file takes a while
 PATIENCE_AFTER_STOP_S = 10
 _PARAMS = ("env", "method", "seed", "budget", "num_demos", "demos_hash", "expert_return", "hyperparameters", "env_spec")
+NOTE_WIDTH = 130
+_OUTCOME = {"eval/success_rate": "success_rate", "eval/score": "score", "eval/return": "mean_return"}
 _BEST_BY = {"mean_return": "return"}
 
 
@@ -37,6 +41,7 @@ class Recorder:
         experiment = self.plan.experiment
         self.runs = {run["name"]: run for run in launch.runs}
         self._trials: dict[str, TrialPlan] = {}
+        self._datasets: dict[str, dict[str, Any]] = {}
         self.tracker = Tracker(out, experiment.name, fork=launch.is_copy)
         try:
             self.plan.write(out)
@@ -57,15 +62,20 @@ class Recorder:
             "runs": launch.runs,
         }
         self._changed, self._next_write, self._unwritable = True, 0.0, False
+        self._settle_search()
         self._start_parent()
 
-    def _start_parent(self) -> None:
-        """Open the parent run, or bring it up to date: what a search judges by is known only once there are results."""
-        experiment = self.plan.experiment
-        metric = experiment.search and metric_of(experiment.search, self.results["runs"])
+    def _settle_search(self) -> None:
+        """What a search judges by is known only once there are results."""
+        search = self.plan.experiment.search
+        metric = search and metric_of(search, self.results["runs"])
         self.results.update(search_metric=metric, selected_by_true_return=metric in ("return", "success_rate"))
+
+    def _start_parent(self, outcome: Mapping[str, str] | None = None) -> None:
+        """Open the parent run, or bring its tags up to date."""
+        experiment = self.plan.experiment
         chosen = experiment.model_dump(mode="json", exclude_defaults=True, exclude={"name", "env", "code"})
-        tags = {"copt.selected_by_true_return": self.results["selected_by_true_return"]}
+        tags = {"copt.selected_by_true_return": self.results["selected_by_true_return"], **(outcome or {})}
         self.tracker.start(PARENT, experiment.name, masked(chosen) | {"env": [env.id for env in experiment.env]}, tags)
 
     def of(self, trial: TrialPlan) -> list[RunEntry]:
@@ -91,6 +101,15 @@ class Recorder:
             if trial.num_demos and task.demos is not None:
                 run.update(demos=task.file, demos_hash=task.digest)
                 _add_new(run["doubts"], task.demos.doubts)
+        if trial.num_demos and task.demos is not None and task.file not in self._datasets:
+            profile = {"episodes": task.episodes, "num_rows": int(task.demos.episodes.steps.sum())}
+            self._datasets[task.file] = dataset = {
+                "name": f"{task.task.name} demonstrations",
+                "path": self.out / task.file,
+                "digest": task.digest,
+                "profile": profile | {"mean_return": task.expert_return},
+            }
+            self.tracker.dataset(PARENT, **dataset)
         self._changed = True
 
     def start(self, trial: TrialPlan) -> None:
@@ -112,6 +131,8 @@ class Recorder:
         if run["doubts"]:
             tags["copt.doubts"] = " ".join(run["doubts"])
         self.tracker.start(self.sent.key(run["name"]), run["name"], params, tags, parent=PARENT)
+        if run["demos"] in self._datasets:
+            self.tracker.dataset(self.sent.key(run["name"]), **self._datasets[run["demos"]])
 
     def _send_curves(self, run: RunEntry, *, final: bool = False) -> None:
         name, points = run["name"], points_of(run)
@@ -174,6 +195,8 @@ class Recorder:
         if not now and not (self._changed and started >= self._next_write):
             return True
         if self.tracker.run_id(PARENT):
+            if not self.results["mlflow_run_id"] and not now and (link := self.tracker.link(PARENT)):
+                self.display.say(f"Curves: {link}")
             self.results["mlflow_run_id"] = self.tracker.run_id(PARENT)
             for name, run in self.runs.items():
                 if run["status"] != "pending":
@@ -194,6 +217,18 @@ class Recorder:
         if self.on_results:
             self.on_results(self.out / "results.json")
 
+    def _show_outcome(self) -> None:
+        """The summary as the parent's description, and as its metrics where one mean stands for all its runs."""
+        runs, text = self.results["runs"], "\n".join(self.display.outcome(self.results, self.out))
+        lines = [part for line in text.splitlines() for part in textwrap.wrap(line, NOTE_WIDTH) or [""]]
+        # Indented, it is a block of code in Markdown, where users' names stay text.
+        self._start_parent({"mlflow.note.content": textwrap.indent("\n".join(lines), "    ")})
+        alike = len({(run["env"], run["method"], str(run["settings"])) for run in runs}) == 1
+        if alike and all(run["status"] == "finished" for run in runs):
+            columns = {name: [run[key] for run in runs] for name, key in _OUTCOME.items()}
+            means = {name: fmean(values) for name, values in columns.items() if None not in values}
+            self.tracker.metrics(PARENT, max(run["env_steps"] for run in runs), means)
+
     def close(self, *, stopped: bool, complete: bool) -> None:
         """Settle every status, make the report, and wait for MLflow. `complete` is false after an exception."""
         experiment, runs = self.plan.experiment, self.results["runs"]
@@ -204,8 +239,9 @@ class Recorder:
         else:
             self.results["status"] = "finished" if complete and statuses <= {"finished", "pruned"} else "failed"
         if experiment.search:
-            self._start_parent()
+            self._settle_search()
             self.results["best_settings"] = best_settings(experiment.search, runs)
+        self._show_outcome()
         sent = False
         try:
             self.write(now=True)
@@ -216,6 +252,7 @@ class Recorder:
                     if experiment.report and "finished" in statuses:
                         from copt_service.reports.finish import finish_experiment
 
+                        self.display.event("Making the report" + " and the videos" * experiment.video)
                         with first_lines_only(errors_too=False):
                             finish_experiment(self.out, self.tracker, self.sent.key, videos=experiment.video)
                     sent = self.tracker.flush()
