@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from copt.demos.options import add_read_flags, options_from_flags
+from copt.envs.spec import PIXELS
 from copt.errors import InputError
 from copt_service.env_flags import add_env_flags, add_policy_flags, policy_from_flags, spec_from_flags
 
@@ -43,7 +44,7 @@ def _check(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # a user's environment may print
         report = check_demos(read_demos(args.paths, options), spec_from_flags(args), options, replay=not args.no_replay)
     if args.json:
-        names = ("notices", "doubts", "checked", "unchecked", "replay_error", "summary")
+        names = ("notices", "doubts", "checked", "unchecked", "replay_error", "picture", "summary")
         facts = {"ok": report.ok, "problems": [asdict(problem) for problem in report.problems]}
         print(json.dumps(facts | {name: getattr(report, name) for name in names}, indent=2))
         return int(not report.ok)
@@ -56,14 +57,25 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _record(args: argparse.Namespace) -> int:
-    from copt.demos.record import record_demos
+    from copt.core.policy import Policy
+    from copt.demos.record import filmed, record_demos
 
     prepare_new_file(args.out)
     scripted = not args.policy.exists() and re.fullmatch(r"[\w.]+:[\w.]+", str(args.policy)) is not None
     if scripted and not args.env:
         raise InputError("A scripted controller does not say which environment it is for. Give --env.")
-    act, spec = (_controller(str(args.policy)), spec_from_flags(args)) if scripted else policy_from_flags(args)
-    demos = record_demos(act, spec, args.episodes, args.seed, raw=scripted)
+    if scripted:
+        spec = spec_from_flags(args)
+        demos = record_demos(_controller(str(args.policy)), spec, args.episodes, args.seed, raw=True)
+    elif (args.pixels or PIXELS in (args.policy_keys or "")) and not Policy.load(args.policy).spaces.images:
+        # The policy acts on the state, and the camera films it.
+        policy, plain = policy_from_flags(argparse.Namespace(**vars(args) | {"pixels": None, "policy_keys": None}))
+        spec = spec_from_flags(args, replace(plain, obs_keys=None))
+        demos = record_demos(policy, plain, args.episodes, args.seed)
+        demos = filmed(demos, spec) if spec.renders else demos
+    else:
+        policy, spec = policy_from_flags(args)
+        demos = record_demos(policy, spec, args.episodes, args.seed)
     demos.save(args.out)
     earned = "" if demos.mean_return is None else f", mean return {demos.mean_return:.1f}"
     print(f"{args.out}: {args.episodes:,} episodes of {spec.id}{earned}")

@@ -2,7 +2,9 @@
 
 import io
 import zipfile
+from collections.abc import Iterator
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +20,7 @@ def read_npy(stream: IO[bytes]) -> Any:
     """An array; the fields of a structured one; or the dict or list that `np.save` wrapped in one."""
     length = stream.read(2 if npy.read_magic(stream) == (1, 0) else 4)
     header = io.BytesIO(length + stream.read(min(int.from_bytes(length, "little"), 2**16)))
-    shape, _, dtype = (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(header)
+    shape, transposed, dtype = (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(header)
     if dtype.hasobject:
         array = unpickle(inflate(stream) if isinstance(stream, zipfile.ZipExtFile) else stream)
         return array if shape else array.item()
@@ -27,7 +29,12 @@ def read_npy(stream: IO[bytes]) -> Any:
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
 
-    stored = Stored(shape, dtype, load)
+    def values(axes: int) -> Iterator[Any]:
+        stream.seek(start)
+        for _ in range(prod(shape[:axes])):
+            yield np.frombuffer(stream.read(prod(shape[axes:]) * dtype.itemsize), dtype).reshape(shape[axes:])[()]
+
+    start, stored = stream.tell(), Stored(shape, dtype, load, None if transposed else values)
     if shape and not dtype.names:
         return stored
     array = np.asarray(stored)

@@ -1,7 +1,7 @@
 """Checks demonstrations against an environment, and fits them to it for training."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,22 +13,28 @@ from copt.demos.dataset import TERMINATED, Demos, Episodes
 from copt.demos.diagnose import Diagnosis, alphabetical_order
 from copt.demos.findings import Problem, Report, named, option
 from copt.demos.fitting import Fit
+from copt.demos.frames import as_vectors, changes, frame_repairs, load_frames, match_images
 from copt.demos.marks import is_checked, mark_checked
+from copt.demos.matching import Mismatch
 from copt.demos.options import ReadOptions, order_text
 from copt.demos.probing.comparison import Reference
 from copt.demos.probing.probe import run_probe
 from copt.demos.probing.verdict import Verdict
 from copt.demos.readers import read_demos
+from copt.demos.recorded import completed, rendered, without_camera
 from copt.demos.replay import Replay
+from copt.demos.views import Views
 from copt.envs import EnvSpec, make_env
 from copt.envs.flat import FlatEnv
 from copt.envs.quiet import quietly
+from copt.envs.states import can_set_state, get_state
 from copt.errors import InputError, unknown
+from copt.spaces import Part
 
 __all__ = ["Problem", "Report", "check_demos", "fit_demos", "prepare_demos", "settle_endings"]
 
 TOLERABLE = (
-    *("non_finite", "action_bounds", "dynamics", "range"),
+    *("non_finite", "action_bounds", "dynamics", "range", "frames"),
     *("column_order", "action_offset", "action_order", "action_range"),
 )
 DEFAULT_OPTIONS = ReadOptions()
@@ -42,7 +48,8 @@ def prepare_demos(
 ) -> tuple[Demos, list[str]]:
     """All episodes of `source` (None: the bundled expert's), at least `count`, ready to train on; and notices."""
     if source is None:
-        return experts.bundled_demos(spec, count), []
+        demos = experts.bundled_demos(spec, count)
+        return mark_checked(demos.without_actions(), spec) if options.ignores_actions else demos, []
     # A file may be older than the environment's code, so it is checked whatever it has passed before.
     demos, notices = fit_demos(read_demos(source, options).marked_checked(None), spec, options)
     if count is not None:
@@ -65,7 +72,7 @@ def fit_demos(demos: Demos, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTION
 def settle_endings(demos: Demos, spec: EnvSpec, options: ReadOptions = DEFAULT_OPTIONS) -> Demos:
     """The same steps, with each ending decided by the environment's time limit and, where possible, its simulator."""
     with closing(make_env(spec)) as env, quietly():
-        check = _Check(demos, env, replace(options, tolerate=None), probing=False)
+        check = _Check(demos.as_recorded(), env, replace(options, tolerate=None), demos.images, probing=False)
         return with_endings(demos, check.terminated, {})
 
 
@@ -83,21 +90,72 @@ def check_demos(
     for kind in options.tolerate or ():
         if kind not in TOLERABLE:
             raise unknown("problem to tolerate", kind, TOLERABLE)
-    with closing(make_env(spec)) as env, quietly():
-        report = _Check(demos, env, options, replay=replay).report
+    demos = (demos.without_actions() if options.ignores_actions else demos).as_recorded()
+    if not demos.has_actions:
+        options.refuse_action_repairs()
+    with ExitStack() as stack, quietly():
+        env = judged = stack.enter_context(closing(make_env(spec)))
+        demos, repairs = as_vectors(demos, env.spaces.parts), frame_repairs(options, env.spaces.images)
+        try:
+            sources = match_images(demos, env.spaces.images, options)
+        except Mismatch as mismatch:
+            return Report(demos, [Problem("shape", str(mismatch))], list(demos.notes))
+        if options.image_repairs and not sources:
+            raise InputError("`image_repairs` repairs frames, but no frames are read. Remove it.")
+        if sources:
+            demos = load_frames(demos, sources, env.spaces.images, repairs)
+        elif env.env_spec.renders and demos.obs_dim:  # its frames may be rendered, once its states have passed
+            judged = stack.enter_context(closing(make_env(without_camera(env.env_spec))))
+        report = _Check(demos, judged, options, sources, replay=replay).report
+        if report.ok:
+            _complete(report, env, sources, repairs)
     if report.ok:
-        report.demos = mark_checked(report.demos, env.env_spec)
+        report.demos = mark_checked(report.demos, replace(env.env_spec, action_bounds=judged.env_spec.action_bounds))
     return report
+
+
+def _complete(report: Report, env: FlatEnv, sources: list[Part], repairs: list[list[str]]) -> None:
+    """Lay the demonstrations out as the whole observation, and compare their frames with the simulator's."""
+    spaces, name = env.spaces, env.env_spec.id
+    if not sources and env.env_spec.renders and report.demos.episodes.state is not None:
+        report.demos = rendered(report.demos, env)
+        report.notice("The frames were rendered from the stored simulator states.")
+    report.demos = completed(report.demos, spaces)
+    if len(missing := report.demos.missing) == len(spaces.all_parts):
+        return report.problem("shape", f"{name} is observed through its camera, but the file has no frames or states.")
+    if missing:
+        report.notice(
+            f"The recordings lack these parts of the observation: {', '.join(missing)}. Training compares the learner "
+            "with the recordings in the other parts."
+            + " Frames are used only if the file has every camera's."
+            * (not sources and len(spaces.images) > 1)
+        )
+        report.unchecked.append(f"{', '.join(missing)}, which the file lacks")
+    if sources:
+        report.notices += filter(None, map(changes, sources, spaces.images))
+        (views := Views(report, env)).judge(sources, repairs)
+        try:
+            report.picture = str(views.draw())
+            report.notice(f"Recorded frames are shown above the simulator's in {report.picture}")
+        except OSError as error:
+            report.notice(f"The picture of the frames could not be saved: {error}.")
 
 
 class _Check:
     """Fits the demonstrations to the environment, then compares them with its simulator until a problem is found."""
 
     def __init__(
-        self, demos: Demos, env: FlatEnv, options: ReadOptions, *, replay: bool = True, probing: bool = True
+        self,
+        demos: Demos,
+        env: FlatEnv,
+        options: ReadOptions,
+        sources: Sequence[Part] = (),
+        *,
+        replay: bool = True,
+        probing: bool = True,
     ) -> None:
-        self.env, self.name, self.options = env, env.env_spec.id, options
-        self.fit = Fit(demos, env, options)
+        self.fit = Fit(demos, env, options, sources)
+        self.env, self.name, self.options = self.fit.env, env.env_spec.id, options
         self.report, self.terminated = self.fit.report, self.fit.terminated
         self.finals: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self.obstacle = None if replay else "it was switched off"
@@ -112,13 +170,15 @@ class _Check:
         return self.report.demos.episodes
 
     def _replay(self) -> None:
+        if not self.report.demos.has_actions or not self.env.spaces.obs_dim:
+            self.obstacle = f"the recordings have {'only images' if self.report.demos.has_actions else 'no actions'}"
         if self.obstacle:
+            if (state := self.episodes.state) is not None:
+                self._keep_states(can_set_state(self.env) and state.shape[1] == len(get_state(self.env)))
             return
-        replay = Replay(self.env.env_spec, self.episodes)
+        replay = Replay(self.env.env_spec, self.episodes, self.env.spaces.parts)
         with closing(replay.env):
-            if self.episodes.state is not None and not replay.uses_stored_states:
-                self.report.change(state=None)
-                self.report.notice(f"The stored simulator states cannot be used in {self.name}, and were set aside.")
+            self._keep_states(replay.uses_stored_states)
             if replay.obstacle:
                 self.obstacle = replay.obstacle
                 return
@@ -130,7 +190,13 @@ class _Check:
                 return self.report.add(*misreadings)
             if self.env.spaces.terminates:
                 self.terminated, self.finals = diagnosis.endings(self.terminated)
+                self.finals = {} if self.fit.sources else self.finals  # these observations would have no frames
             self.rewards_differ = not diagnosis.rewards_agree()
+
+    def _keep_states(self, usable: bool) -> None:
+        if self.episodes.state is not None and not usable:
+            self.report.change(state=None)
+            self.report.notice(f"The stored simulator states cannot be used in {self.name}, and were set aside.")
 
     def _probe(self) -> None:
         """Compare with the simulator's own episodes: their starts and ranges always, their motion unless replay did."""
@@ -139,14 +205,15 @@ class _Check:
             self.report.notice(f"Replay was not possible: {self.obstacle}.")
             if (repeat := self.report.demos.action_repeat) not in (None, self.env.env_spec.action_repeat):
                 return self.report.problems.append(self._repeat_problem(repeat))
-        spaces = self.fit.probed_spaces()
+        if not (spaces := self.fit.probed_spaces()).obs_dim:
+            return self._without_replay(None)
         probe, verdict = run_probe(self.env, spaces, self.episodes), None
         if probe.failure:
             self.report.notice(
                 f"{self.name} failed while it was tried with recorded and random actions: {probe.failure}"
             )
         if probe.episodes is not None:
-            reference = Reference(probe, spaces, motion=not replayed)
+            reference = Reference(probe, spaces, motion=not replayed, actions=self.report.demos.has_actions)
             verdict = Verdict(reference, replace(self.episodes, action=self.fit.unclipped), self.fit.conversion)
         if self.diagnosis is None:
             self._without_replay(verdict)
@@ -166,7 +233,11 @@ class _Check:
         misreadings = list(verdict.misreadings(self._order_problem, self._offset_problem)) if verdict else []
         if self.fit.outside > 0.5 and not any(problem.kind == "action_range" for problem in misreadings):
             self._bounds_problem()
-        if verdict is None or verdict.actions is None:
+        if not (acted := self.report.demos.has_actions):
+            self.report.unchecked.append("that the environment's actions can produce the recorded motion")
+        elif not self.env.spaces.obs_dim:
+            return self.report.unchecked.append("action timing and the actions' effects, which need more than images")
+        elif verdict is None or verdict.actions is None:
             self.report.doubt("Column order, action timing and the actions' effects could not be checked.")
         elif not verdict.actions.timed and not verdict.actions.confirmed.any() and not misreadings:
             self.report.doubt(
@@ -174,7 +245,8 @@ class _Check:
             )
         self.report.add(*misreadings)
         if verdict is None:
-            return self.report.unchecked.append("column order, action timing and the actions' effects")
+            subjects = "column order, action timing and the actions' effects" if acted else "column order"
+            return self.report.unchecked.extend([subjects] * bool(self.env.spaces.obs_dim))
         if foreign := verdict.foreign_values():
             self.report.problem(
                 "range",
@@ -185,7 +257,7 @@ class _Check:
         if self.report.ok:
             self.report.notice(verdict.other_starts(fixed=False))
             self.report.doubt(verdict.other_starts(fixed=True))
-            self.report.doubt(verdict.unused_action_range())
+            self.report.doubt(verdict.unused_action_range() if acted else None)
         for subject, seen in verdict.coverage():
             (self.report.checked if seen else self.report.unchecked).append(subject)
         self.report.unchecked.append("the exact physics")
@@ -194,7 +266,7 @@ class _Check:
         """Replay failed under every reading that it tries. The probe may know another, which replay must confirm."""
         self.report.unchecked.append("column order and action timing, since replay failed")
         if verdict and (misreadings := list(verdict.misreadings(self._order_problem, self._offset_problem))):
-            replay = Replay(self.env.env_spec, verdict.repaired())
+            replay = Replay(self.env.env_spec, verdict.repaired(), self.env.spaces.parts)
             with closing(replay.env):
                 if not replay.obstacle and Diagnosis(replay, self.env.env_spec.action_repeat).explained:
                     return self.report.add(*misreadings)
@@ -284,6 +356,8 @@ class _Check:
             self.report.notice(
                 f"{len(self.finals):,} terminations lack a final observation; the simulator supplied it."
             )
+        if not self.fit.sources:
+            self.report.change(frames=None, frame_ids=None)
         self.report.demos = with_endings(self.report.demos, self.terminated, self.finals)
         if lost := np.sum(self.terminated & ~self.episodes.has_final):
             self.report.notice(f"{lost:,} terminations lack a final observation, so the learner will not see them.")

@@ -67,7 +67,7 @@ def _marked(rows: Rows) -> _Steps:
     if not (count := len(rows.action)):
         raise NoDemos("There are no steps in the demonstrations.")
     for name, values in rows.columns().items():
-        if len(values) != (needed := len(rows.obs) if name in ("obs", "state") else count):
+        if len(values) != (needed := len(rows.obs) if name in ("obs", "state", "frame") else count):
             raise InputError(f"There are {len(values)} rows of {name}, but {needed} are needed.")
     extra = len(rows.obs) - count
     if rows.episode is not None and rows.lengths is None and not extra:
@@ -77,6 +77,8 @@ def _marked(rows: Rows) -> _Steps:
     if not extra:
         steps.has_next &= is_paired
         steps.state = None if is_paired else rows.state
+        if is_paired and rows.frame is not None and rows.next_frame is None:
+            steps.next_frame = np.full(count, -1)
         return steps
     has_final = np.ones(last.sum(), bool) if rows.has_final is None else rows.has_final
     if extra != has_final.sum():
@@ -89,6 +91,8 @@ def _marked(rows: Rows) -> _Steps:
     steps.obs, steps.next_obs = rows.obs[at], rows.obs[at + steps.has_next]
     if rows.state is not None:
         steps.state, steps.next_state = rows.state[at], rows.state[at + steps.has_next]
+    if rows.frame is not None:
+        steps.frame, steps.next_frame = rows.frame[at], rows.frame[at + steps.has_next]
     return steps
 
 
@@ -149,7 +153,7 @@ def _jumps(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
     """[N]: how far each step moves, with every column in units of its own mean move."""
     with np.errstate(invalid="ignore", over="ignore"):
         moves = np.nan_to_num(abs(next_obs - obs), posinf=0)
-    return (moves / (moves.mean(axis=0) + 1e-12)).mean(axis=1)
+    return (moves / (moves.mean(axis=0) + 1e-12)).sum(axis=1) / max(obs.shape[1], 1)
 
 
 def _drop_padding(steps: _Steps) -> None:
@@ -168,6 +172,8 @@ def _drop_padding(steps: _Steps) -> None:
 def _padding(steps: _Steps) -> np.ndarray:
     """[N] bool, without a mask: the zeros, NaNs or copies of a flagged row that fill the end of a buffer."""
     obs = steps.obs if steps.is_paired or steps.next_obs is None else steps.next_obs
+    if not obs.size:
+        return np.zeros_like(steps.last)
     blank = np.ones_like(steps.last)
     for values in obs, steps.action, steps.reward:
         if values is not None:
@@ -237,8 +243,16 @@ def _differ(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _closing(steps: _Steps) -> np.ndarray:
-    """[N] bool: rows of only a final observation. Logs leave the action of such a row empty."""
-    return np.isnan(steps.action).all(axis=1) & ~steps.has_next if steps.closing is None else steps.closing
+    """[N] bool: rows of only a final observation. Logs leave the action of such a row empty.
+
+    Without actions, an episode's last row is one unless it has a reward of its own.
+    """
+    if steps.closing is not None:
+        return steps.closing
+    if steps.action.size:
+        return np.isnan(steps.action).all(axis=1) & ~steps.has_next
+    after_flag = np.roll(steps.flagged & ~steps.last, 1) & ~steps.flagged
+    return steps.last & ~steps.has_next & (True if steps.reward is None else np.isnan(steps.reward) | after_flag)
 
 
 def _episodes(steps: _Steps) -> Episodes:
@@ -262,6 +276,7 @@ def _episodes(steps: _Steps) -> Episodes:
         action=steps.action[~closing],
         reward=None if steps.reward is None else steps.reward[~closing],
         state=None if steps.state is None else with_finals(steps.state, steps.next_state),
+        frame_ids=None if steps.frame is None else with_finals(steps.frame, steps.next_frame),
         steps=np.diff(ends, prepend=-1) - closing[ends],
         has_final=(closing | steps.has_next)[ends],
         ending=_endings(steps, ends, ends - closing[ends]),

@@ -16,13 +16,14 @@ import numpy as np
 
 from copt.demos.archives import Npz
 from copt.demos.limits import allowance, explained
+from copt.demos.options import ReadOptions
 from copt.errors import InputError
 from copt.files import replacing
 from copt.spaces import Part
 
 HEADER, VERSION = "copt_demos", 2
 _STORED = ("format", "action_repeat", "parts", "ordered", "doubts", "images", "missing")
-_BY_OBS, _BY_STEP = ("obs", "state", "frames"), ("action", "reward")
+_BY_OBS, _BY_STEP = ("obs", "state", "frames", "frame_ids"), ("action", "reward")
 TERMINATED, NOT_TERMINATED, UNKNOWN = 1, 0, -1
 _MEANING = {TERMINATED: True, NOT_TERMINATED: False, UNKNOWN: None}
 _CODE = {meaning: code for code, meaning in _MEANING.items()}
@@ -45,6 +46,15 @@ class Episode:
     """[len(obs), pixels] uint8: each of `Demos.images` in turn, flattened by height, width and channel."""
 
 
+class Reel(NamedTuple):
+    """A file whose frames are not loaded yet. They have the numbers from `first` on."""
+
+    path: Path
+    options: ReadOptions
+    first: int
+    size: int
+
+
 class Transitions(NamedTuple):
     """Complete transitions in time order. `last` marks each episode's last row."""
 
@@ -64,6 +74,8 @@ class Episodes(Sequence[Episode]):
     reward: np.ndarray | None = None
     state: np.ndarray | None = None
     frames: np.ndarray | None = None
+    frame_ids: np.ndarray | None = None
+    """[len(obs)]: until frames are loaded, the number of each in `Demos.reels`, or -1 for none. Not stored."""
     steps: np.ndarray
     """[E]: steps in each episode."""
     has_final: np.ndarray
@@ -142,9 +154,10 @@ class Episodes(Sequence[Episode]):
         """[E] bool: whether the episode begins at a reset, and not after dropped frames."""
         return np.r_[True, np.ones(len(self) - 1, bool) if self.resumed is None else ~self.resumed[1:]]
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The fields that are not None, by name."""
-        return {each.name: array for each in fields(self) if (array := getattr(self, each.name)) is not None}
+    def arrays(self, *, stored: bool = True) -> dict[str, np.ndarray]:
+        """The fields that are not None, by name: those that are `stored`, or all."""
+        names = [each.name for each in fields(self) if not (stored and each.name == "frame_ids")]
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     def take(self, indices: np.ndarray) -> "Episodes":
         """The episodes with these indices. If they are consecutive, their arrays are views."""
@@ -155,7 +168,8 @@ class Episodes(Sequence[Episode]):
     def select(self, episodes: np.ndarray, step_rows: np.ndarray, obs_rows: np.ndarray, **new: Any) -> "Episodes":
         """Index the arrays that have a row for each episode, step and observation, and replace those in `new`."""
         pick = dict.fromkeys(_BY_STEP, _as_slice(step_rows)) | dict.fromkeys(_BY_OBS, _as_slice(obs_rows))
-        return Episodes(**{name: array[pick.get(name, episodes)] for name, array in self.arrays().items()} | new)
+        arrays = self.arrays(stored=False)
+        return Episodes(**{name: array[pick.get(name, episodes)] for name, array in arrays.items()} | new)
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -194,6 +208,10 @@ class Demos:
     """What the check found questionable, to be shown with every result that rests on these demonstrations."""
     missing: tuple[str, ...]
     """The parts of the environment's observation that were not recorded. Their columns of `episodes.obs` are 0."""
+    reels: tuple[Reel, ...]
+    """Where the frames of `images` are, until they are loaded. Not stored."""
+    unread: tuple[Part, ...]
+    """If no actions were found, the file's columns that might be the actions under another name. Not stored."""
     checked: str | None = field(default=None, init=False)
     """Identifies the environment whose check these very episodes have passed. `dataclasses.replace` clears it."""
 
@@ -208,11 +226,13 @@ class Demos:
         images: Sequence[Part] = (),
         doubts: Sequence[str] = (),
         missing: Sequence[str] = (),
+        reels: Sequence[Reel] = (),
+        unread: Sequence[Part] = (),
     ) -> None:
         packed = episodes if isinstance(episodes, Episodes) else Episodes.join(episodes)
         vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
         vars(self).update(parts=tuple(parts), ordered=ordered, images=tuple(images), doubts=tuple(doubts))
-        vars(self).update(missing=tuple(missing))
+        vars(self).update(missing=tuple(missing), reels=tuple(reels), unread=tuple(unread))
         if packed.frames is not None and (width := packed.frames.shape[1]) != sum(part.width for part in self.images):
             raise InputError(f"The frames have {width:,} values a row, so `images` must list parts of that total size.")
 
@@ -220,6 +240,20 @@ class Demos:
         """The same demonstrations, with `checked` set."""
         vars(marked := copy(self)).update(checked=checked)
         return marked
+
+    def without_actions(self) -> "Demos":
+        """The same observations, as if no actions had been recorded."""
+        nothing = np.zeros((len(self.episodes.action), 0), np.float32)
+        return replace(self, episodes=replace(self.episodes, action=nothing), unread=())
+
+    def as_recorded(self) -> "Demos":
+        """Without the columns of zeros that stand for the `missing` parts."""
+        if not self.missing:
+            return self
+        kept = np.array([part.name not in self.missing for part in self.parts], bool)
+        obs = self.episodes.obs[:, np.repeat(kept, [part.width for part in self.parts])]
+        parts = [part for part in self.parts if part.name not in self.missing]
+        return replace(self, episodes=replace(self.episodes, obs=obs), parts=parts, missing=())
 
     def __deepcopy__(self, memo: object) -> "Demos":
         return self  # frozen, possibly gigabytes, and RLlib copies the config that holds it
@@ -293,6 +327,8 @@ class Demos:
         if isinstance(file, str | Path):
             with replacing(Path(file), f".{os.getpid()}") as stream:
                 return self.save(stream)
+        if not self.obs_dim and self.episodes.frames is None:
+            raise InputError("These observations are images that are not loaded yet. Call `load_frames` first.")
         facts = {name: getattr(self, name) for name in (*_STORED, "checked")}
         facts["images"] = () if self.episodes.frames is None else self.images
         header = json.dumps({"version": VERSION, **facts}, default=asdict)
@@ -351,4 +387,4 @@ def _columns(episode: Episode) -> dict[str, Any]:
     if rows - steps not in (0, 1):
         raise InputError(f"An episode of {steps} actions needs {steps} or {steps + 1} observations, not {rows}.")
     ends = {"steps": [steps], "has_final": [rows > steps], "ending": [_CODE[episode.terminated]], "resumed": None}
-    return vars(episode) | ends
+    return vars(episode) | ends | {"frame_ids": None}

@@ -31,6 +31,8 @@ class Report:
     checked: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """What the check could not see, and so does not vouch for."""
+    picture: str | None = None
+    """The path of a picture with recorded frames beside the simulator's, if they were compared."""
     tolerated: tuple[str, ...] = ()
     """The kinds of problem that the user has accepted."""
 

@@ -1,5 +1,6 @@
 """Puts demonstrations into an environment's layout, units and bounds. Needs its spaces, but takes no step."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -10,27 +11,30 @@ from copt.demos.conversions import Conversion, action_bounds
 from copt.demos.cutting import terminations
 from copt.demos.dataset import Demos, Episodes
 from copt.demos.findings import Problem, Report, option
-from copt.demos.matching import Match, Mismatch, match_parts, packed
+from copt.demos.matching import Match, Mismatch, could_hold, described, match_parts, packed
 from copt.demos.options import ReadOptions
+from copt.demos.recorded import narrowed
 from copt.envs import make_env
 from copt.envs.flat import FlatEnv
 from copt.errors import InputError
-from copt.spaces import Spaces
+from copt.spaces import Part, Spaces
 
 
 class Fit:
     """`report` holds the fitted demonstrations, or the problems that stopped the work."""
 
     match: Match
+    """For the parts of `env`, which is narrowed to those that were recorded."""
     unclipped: np.ndarray
     """[N, m]: the actions in the environment's units, before they were clipped."""
     outside = 0.0
     """The share of action values that were clipped, which `outside_text` puts into words."""
     outside_text = ""
 
-    def __init__(self, demos: Demos, env: FlatEnv, options: ReadOptions) -> None:
-        self.env, self.name, self.options = env, env.env_spec.id, options
-        self.own_bounds, self.conversion = action_bounds(env.spaces), Conversion.of(options, env.spaces)
+    def __init__(self, demos: Demos, env: FlatEnv, options: ReadOptions, sources: Sequence[Part] = ()) -> None:
+        """`sources` are the file's parts that hold the environment's images."""
+        self.env, self.name, self.options, self.sources = env, env.env_spec.id, options, sources
+        self.own_bounds = action_bounds(env.spaces)
         self.report = Report(demos, notices=[*demos.notes, *demos.doubts], tolerated=tuple(options.tolerate or ()))
         self.terminated = terminations(demos.episodes, env.limit, env.spaces.terminates)
         for stage in self._shapes, self._finite, self._actions:
@@ -45,22 +49,38 @@ class Fit:
     def _shapes(self) -> None:
         demos, spaces = self.report.demos, self.env.spaces
         try:
-            self.match = self._match()
-            obs = packed(demos.episodes.obs, self.match.columns, spaces.parts)
+            match = self._match()
+            held = {part: at for part, at in zip(spaces.parts, match.columns, strict=True) if len(at)}
+            if not held and not self.sources:
+                raise Mismatch(f"The file holds none of {described(spaces.all_parts)}, which the environment observes.")
+            self.env, self.match = narrowed(self.env, list(held)), match._replace(columns=list(held.values()))
+            obs = packed(demos.episodes.obs, self.match.columns, list(held))
         except Mismatch as mismatch:
-            several = len(spaces.parts) > 1
+            several, self.conversion = len(spaces.parts) > 1, Conversion.of(self.options, spaces)
             self.report.problem(
                 "shape",
                 f"{mismatch} Check that {self.name} is the right environment, or list the file's columns in its "
                 f"order with {option('obs', 'NAMES')}{', or choose its parts with `env.obs_keys`' * several}.",
             )
         else:
+            self.conversion = Conversion.of(self.options, self.env.spaces)
             self.report.change(obs=self.conversion.observations(obs))
-            self.report.demos = replace(self.report.demos, parts=spaces.parts)
-            if unused := ", ".join(self.match.unused):
+            self.report.demos = replace(self.report.demos, parts=list(held))
+            if unused := ", ".join(name for name in match.unused if name not in [part.name for part in self.sources]):
                 self.report.notice(f"These parts of the file are not observed, and were left out: {unused}.")
             self.report.checked.append("names and shapes" if self.match.by_name else "shapes")
-        if demos.action_dim != (width := len(self.conversion.low)):
+        width = len(self.conversion.low)
+        unread = [
+            part for part in demos.unread if part not in demos.parts or not self.report.ok or part.name in match.unused
+        ]
+        if not demos.has_actions and could_hold(unread, [width]):
+            self.report.problem(
+                "shape",
+                f"No column has a usual name for actions, but the {width} of {self.name} could be among "
+                f"{described(unread)}. Name them with {option('action', 'NAMES')}, or learn without actions with "
+                f"{option('action', 'none')}.",
+            )
+        if demos.has_actions and demos.action_dim != width:
             self.report.problem(
                 "shape",
                 f"Actions have {demos.action_dim} columns, but {self.name} has {width}. Check that this is the "
@@ -76,7 +96,8 @@ class Fit:
     def _match(self) -> Match:
         """Without names, a file may hold either the parts that `obs_keys` chooses or the whole observation."""
         demos, spec, wanted = self.report.demos, self.env.env_spec, self.env.spaces.parts
-        match = partial(match_parts, demos.parts, demos.obs_dim, ordered=demos.ordered or self.options.obs is not None)
+        ordered = demos.ordered or self.options.obs is not None
+        match = partial(match_parts, demos.parts, demos.obs_dim, ordered=ordered, filmed=bool(self.sources))
         try:
             return match(wanted)
         except Mismatch:
@@ -116,6 +137,9 @@ class Fit:
             self.report.notice("The stored simulator states are not all finite, and were set aside.")
 
     def _actions(self) -> None:
+        if not self.report.demos.has_actions:
+            self.unclipped = self.episodes.action
+            return
         action = self.unclipped = self.conversion.actions(self.episodes.action)
         self.env.bound(action)
         low, high = action_bounds(self.env.spaces)
@@ -141,6 +165,6 @@ class Fit:
         """Bounds that were taken from the file would hide a wrong sign, so the probe tries both."""
         if (spaces := self.env.spaces).discrete:
             return spaces
-        size = np.abs(action_bounds(spaces)).max(0)
+        size = np.nan_to_num(np.abs(action_bounds(spaces)).max(0), posinf=1)
         low, high = np.where(np.isfinite(self.own_bounds), self.own_bounds, [-size, size]).tolist()
         return replace(spaces, low=tuple(low), high=tuple(high))

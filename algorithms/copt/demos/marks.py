@@ -26,6 +26,8 @@ def is_checked(demos: Demos, spec: EnvSpec) -> bool:
 
 def _mark(demos: Demos, spec: EnvSpec) -> str:
     # Listing every key in the environment's own order is the same as listing none.
-    own_keys = tuple(dict.fromkeys(part.path[0] for part in demos.parts if part.path))
-    described = spec.public() | {"obs_keys": spec.obs_keys or own_keys, "success": None, "action_bounds": None}
+    vectors = [part.path[0] for part in demos.parts if part.path]
+    images = [name.split("/")[0] for name in (*(part.name for part in demos.images), *demos.missing) if name]
+    keys = sorted(spec.obs_keys or dict.fromkeys(vectors + images), key=lambda key: key not in vectors)
+    described = spec.public() | {"obs_keys": keys, "success": None, "action_bounds": None}
     return hashlib.sha256(json.dumps([described, demos.digest()], sort_keys=True, default=repr).encode()).hexdigest()

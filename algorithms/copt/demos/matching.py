@@ -14,7 +14,7 @@ from copt.spaces import Part
 ROLE_WORDS = {"obs", "observation", "observations", "state", "states"}
 
 Columns = list[np.ndarray]
-"""For each part of the environment's observation, the file's columns that hold it."""
+"""For each part of the environment's observation, the file's columns that hold it. None do if it is missing."""
 
 
 class Mismatch(Exception):
@@ -30,12 +30,19 @@ class Match(NamedTuple):
     """The file's parts that the environment does not observe."""
 
 
-def match_parts(stored: Sequence[Part], width: int, wanted: Sequence[Part], *, ordered: bool = False) -> Match:
+def match_parts(
+    stored: Sequence[Part], width: int, wanted: Sequence[Part], *, ordered: bool = False, filmed: bool = False
+) -> Match:
     """Find the parts `wanted` in a file of `width` columns, whose own parts are `stored` (none if it has no names).
 
     Names decide. Columns are taken in the file's order only where names cannot: either side has none, the user has
     put them in order (`ordered`), or they name the entries of arrays, as a table's header does.
+
+    Parts may be missing, and all of them if the file is `filmed`, unless it has columns that could be those parts
+    under another name.
     """
+    if not wanted or (filmed and not width):
+        return Match([np.arange(0)] * len(wanted), True, tuple(part.name for part in stored))
     named = any(part.path for part in stored) and sum(part.width for part in stored) == width
     if not named or not any(part.path for part in wanted):
         return Match(_in_order(width, wanted), by_name=False)
@@ -56,23 +63,26 @@ def match_parts(stored: Sequence[Part], width: int, wanted: Sequence[Part], *, o
     for i in list(spare):  # one array may hold all the parts beneath its path, as a Tuple of equal arrays does
         depth = len(stored[i].path)
         if depth and (
-            beneath := [
-                j for j in absent if _words(replace(wanted[j], path=wanted[j].path[:depth])) == _words(stored[i])
-            ]
+            beneath := [j for j in absent if words(replace(wanted[j], path=wanted[j].path[:depth])) == words(stored[i])]
         ):
             spread(i, beneath)
     # A part called just `state`, as LeRobot's is, holds whatever has no name of its own.
-    if absent and len(rest := [i for i in spare if set(_words(stored[i])) <= ROLE_WORDS]) == 1:
+    if absent and len(rest := [i for i in spare if set(words(stored[i])) <= ROLE_WORDS]) == 1:
         guessed = len(absent) > 1
         spread(rest[0], list(absent))
+        if filmed and len(fitting := [j for j in absent if wanted[j].width == stored[rest[0]].width]) == 1:
+            spread(rest[0], fitting)
     lacking = [part for columns, part in zip(found, wanted, strict=True) if len(columns) not in _widths(part)]
-    if not lacking:
+    numbers = any(all("".join(words(part)).isdecimal() for part in side) for side in (stored, wanted))
+    left = [stored[i] for i in spare]
+    unclear = numbers or (ordered and left) or any(set(words(part)) <= ROLE_WORDS for part in left)
+    unclear = unclear or could_hold(left, [part.width for part in lacking])
+    if not lacking or (len(lacking) == len(absent) < len(wanted) + filmed and not unclear):
         for part, group in zip(wanted, members, strict=True):
             if group:
                 _require_shape(stored[group[0]], part)
         return Match(found, not guessed, tuple(stored[i].name for i in spare))
 
-    numbers = any(all("".join(_words(part)).isdecimal() for part in side) for side in (stored, wanted))
     entries = len(stored) > len(wanted) and all(part.shape == () for part in stored)
     if ordered or numbers or entries:
         in_order = _in_order(width, wanted)
@@ -84,10 +94,16 @@ def match_parts(stored: Sequence[Part], width: int, wanted: Sequence[Part], *, o
     )
 
 
+def could_hold(parts: Sequence[Part], widths: Sequence[int]) -> bool:
+    """Whether one of the parts, all of them, or some that are single columns could be an array of such a width."""
+    own, singles = [part.width for part in parts], sum(part.width == 1 for part in parts)
+    return bool(own) and any(width in (*own, sum(own)) or width <= singles for width in (*widths, sum(widths)))
+
+
 def packed(obs: np.ndarray, columns: Columns, wanted: Sequence[Part]) -> np.ndarray:
     """The file's rows as the environment's, with its discrete parts one-hot."""
     if all(len(held) == part.width for held, part in zip(columns, wanted, strict=True)):
-        order = np.concatenate(columns)
+        order = np.concatenate([np.arange(0), *columns])
         return obs if np.array_equal(order, np.arange(obs.shape[1])) else obs.take(order, axis=1)
     pieces = [
         obs[:, held] if len(held) == part.width else _one_hot(obs[:, held], part)
@@ -145,21 +161,21 @@ class _Claim(NamedTuple):
 
 def _members(stored: Sequence[Part], wanted: Sequence[Part]) -> list[list[int]]:
     """For each wanted part, the stored parts that bear its name: one array, or entries such as `goal_x, goal_y`."""
-    names, exact = [_words(part) for part in wanted], {part.name: i for i, part in enumerate(stored)}
+    names, exact = [words(part) for part in wanted], {part.name: i for i, part in enumerate(stored)}
     claims: list[list[_Claim]] = [[] for _ in wanted]
     for i in set(range(len(stored))) - {exact.get(part.name) for part in wanted}:
-        words = _words(stored[i])
+        own = words(stored[i])
         # A group or a role may stand before the name. Another word, as in `object_pos`, makes it another part.
-        last_group = len(_words(replace(stored[i], path=stored[i].path[:-1])))
+        last_group = len(words(replace(stored[i], path=stored[i].path[:-1])))
         found = [
             (len(name), -at, j)
             for j, name in enumerate(names)
-            for at in range(len(words))
-            if words[at : at + len(name)] == name and set(words[last_group:at]) <= ROLE_WORDS
+            for at in range(len(own))
+            if own[at : at + len(name)] == name and set(own[last_group:at]) <= ROLE_WORDS
         ]
         if found:
             length, back, j = max(found)  # the longest name, so that `goal_pos` is not an entry of `goal`
-            claims[j].append(_Claim(i, words[: abs(back)], words[length + abs(back) :]))
+            claims[j].append(_Claim(i, own[: abs(back)], own[length + abs(back) :]))
     return [
         [exact[part.name]] if part.name in exact else _chosen(sorted(claimed), stored)
         for part, claimed in zip(wanted, claims, strict=True)
@@ -180,6 +196,6 @@ def _chosen(claims: list[_Claim], stored: Sequence[Part]) -> list[int]:
     return list(entries) if len(entries) > 1 else []
 
 
-def _words(part: Part) -> tuple[str, ...]:
+def words(part: Part) -> tuple[str, ...]:
     """A name without its case and punctuation: `Arm/joint_pos[0]` gives arm, joint, pos, 0."""
     return tuple(re.findall(r"\d+|[^\W\d_]+", part.name.lower()))

@@ -21,7 +21,9 @@ _NAMESPACE = "namespace_metadata.json"
 
 def write_minari(demos: Demos, folder: Path, spaces: Spaces | None = None) -> list[str]:
     """Create the dataset `folder`. Returns what the user should know about the result."""
-    episodes, notes = demos.episodes, []
+    episodes, notes = (demos := demos.as_recorded()).episodes, []
+    if not demos.has_actions:
+        raise InputError("Minari needs actions, and these demonstrations have none. Use --to copt.")
     if not demos.num_transitions:
         raise InputError("Minari needs the observation after each step, and no step here has one.")
     if missing := int((~episodes.has_final).sum()):
@@ -32,7 +34,8 @@ def write_minari(demos: Demos, folder: Path, spaces: Spaces | None = None) -> li
         notes.append("The action space is the range of the recorded actions. Give --env for the real one.")
     parts = demos.parts
     if not parts or (spaces is None and all(part.shape == () and not part.choices for part in parts)):
-        parts = (Part(shape=(demos.obs_dim,)),)  # a table's header names entries, not arrays
+        parts = (Part(shape=(demos.obs_dim,)),) * bool(demos.obs_dim)  # a table's header names entries, not arrays
+    parts += () if episodes.frames is None else demos.images
     folder, root = folder.resolve(), _root(folder.resolve())
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:  # a failure leaves no half dataset
@@ -43,6 +46,7 @@ def write_minari(demos: Demos, folder: Path, spaces: Spaces | None = None) -> li
             "dataset_id": folder.relative_to(root).as_posix(),
             "minari_version": MINARI_VERSION,
             "data_format": "hdf5",
+            "jpeg_encoding": False,
             "total_episodes": count,
             "total_steps": demos.num_transitions,
             "dataset_size": round((data / "main_data.hdf5").stat().st_size / 1e6, 1),
@@ -92,6 +96,8 @@ def _unpacked(obs: np.ndarray, part: Part) -> np.ndarray:
     if part.choices:
         hot = np.split(obs, np.cumsum(part.choices)[:-1], axis=1)
         obs = np.column_stack([columns.argmax(axis=1) for columns in hot]) + part.starts
+    if part.is_image and part.channels_first:
+        obs = np.moveaxis(obs.reshape(len(obs), *part.image_shape), -1, 1)
     return obs.reshape(len(obs), *part.shape).astype(_stored_type(part))
 
 
@@ -110,7 +116,8 @@ def _write_episodes(demos: Demos, parts: Sequence[Part], path: Path) -> int:
             terminations = last & (terminated and steps == len(episode.action))
             group = file.create_group(f"episode_{count}")
             group.attrs.update(id=count, total_steps=steps)
-            for name, part, columns in zip(names, parts, np.split(episode.obs, edges, axis=1), strict=True):
+            rows = episode.obs if episode.frames is None else np.c_[episode.obs, episode.frames]
+            for name, part, columns in zip(names, parts, np.split(rows, edges, axis=1), strict=True):
                 group[name] = _unpacked(columns, part)
             group["actions"] = episode.action[:steps]
             group["rewards"] = np.zeros(steps) if episode.reward is None else episode.reward[:steps].astype(np.float64)

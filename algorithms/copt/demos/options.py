@@ -23,7 +23,8 @@ class ReadOptions:
 
     format: str | None = _option("NAME", "the format, where the content does not settle it")
     obs: Names = _option("NAMES", "columns or keys of the observation, in order")
-    action: Names = _option("NAMES", "columns or keys of the action, in order")
+    action: Names = _option("NAMES", "columns or keys of the action, in order; or `none` to ignore the actions")
+    images: Names = _option("NAMES", "the file's image for each of the environment's, in its order; or `none`")
     next_obs: Names = _option("NAMES", "columns or keys of the next observation")
     reward: str | None = _option("NAME", "column of rewards")
     episode: Names = _option("NAMES", "columns that identify a row's episode")
@@ -49,10 +50,13 @@ class ReadOptions:
     action_order: str | None = _option("ORDER", "repair: the file's action columns to take, as in 1,0,2-5")
     action_range: str | None = _option("RANGES", "repair: the file's values for an action's two bounds, as in 4=1..0")
     obs_scale: str | None = _option("FACTORS", "repair: multiply observation columns, as in 0-3=0.0174533,7=0.001")
+    image_repairs: Names = _option(
+        "REPAIRS", "repair: frames are upside_down, mirrored or bgr, as in bgr,wrist=mirrored"
+    )
     tolerate: Names = _option("KINDS", "repair: go on despite problems such as non_finite, action_bounds or range")
 
     def __post_init__(self) -> None:
-        for name in ("obs", "action", "next_obs", "episode", "tolerate"):
+        for name in ("obs", "action", "next_obs", "episode", "images", "image_repairs", "tolerate"):
             if (names := getattr(self, name)) is not None:
                 listed = names.split(",") if isinstance(names, str) else names
                 object.__setattr__(self, name, tuple(str(item).strip() for item in listed))
@@ -65,6 +69,19 @@ class ReadOptions:
             raise InputError(f"decimal must be '.' or ',', not {self.decimal!r}.")
         if self.first_axis not in (None, "episode", "step"):
             raise InputError(f"first_axis must be `episode` or `step`, not {self.first_axis!r}.")
+        if self.ignores_actions:
+            self.refuse_action_repairs()
+
+    @property
+    def ignores_actions(self) -> bool:
+        """Whether `action` is `none`."""
+        return self.action == ("none",)
+
+    def refuse_action_repairs(self) -> None:
+        """Raise `InputError` for any option that needs actions."""
+        for name in "action_offset", "action_units", "action_order", "action_range":
+            if getattr(self, name):
+                raise InputError(f"`{name}` repairs actions, but no actions are read. Remove it.")
 
 
 def order_text(order: Sequence[int]) -> str:

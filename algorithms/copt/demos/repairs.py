@@ -11,6 +11,8 @@ from copt.errors import InputError
 
 def repair(demos: Demos, options: ReadOptions) -> Demos:
     """Apply `column_order`, `action_offset` and `action_repeat`. The other repairs need the environment."""
+    if not demos.has_actions:
+        options.refuse_action_repairs()
     if options.column_order is None and not options.action_offset and not options.action_repeat:
         return demos
     episodes = demos.episodes

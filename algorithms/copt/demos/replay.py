@@ -1,15 +1,18 @@
 """Steps the simulator from recorded rows, and measures how far it lands from the recorded outcome."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from copt.demos.dataset import Episodes
+from copt.demos.recorded import narrowed
 from copt.envs import EnvSpec, make_env
 from copt.envs.inverse import StateFinder, state_finders
 from copt.envs.states import can_set_state, get_state, set_state
+from copt.spaces import Part
 
 TRIALS = 12
 TOLERANCE = 0.02
@@ -27,14 +30,14 @@ class Outcome(NamedTuple):
 
 
 class Replay:
-    """The simulator of `spec`, set up for these episodes. Usable only if `obstacle` is None.
+    """The simulator of `spec`, set up for episodes that hold these `parts`. Usable only if `obstacle` is None.
 
     It is first tried on steps of its own. So hidden state, randomness or a wrong guess at the state make replay
     impossible, and are never blamed on the demonstrations.
     """
 
-    def __init__(self, spec: EnvSpec, episodes: Episodes) -> None:
-        self.env = make_env(replace(spec, action_repeat=1, max_episode_steps=sys.maxsize))
+    def __init__(self, spec: EnvSpec, episodes: Episodes, parts: Sequence[Part]) -> None:
+        self.env = narrowed(make_env(replace(spec, action_repeat=1, max_episode_steps=sys.maxsize)), parts)
         self.episodes = episodes
         self.uses_stored_states = False
         self._find: StateFinder | None = None

@@ -1,6 +1,8 @@
 """A file's steps as plain columns, before they are cut into episodes."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +27,13 @@ class Rows:
     obs: np.ndarray
     """A row for each step, and perhaps one more for each episode. So has `state`."""
     action: np.ndarray
+    """Without actions, it has no columns."""
     next_obs: np.ndarray | None = None
     reward: np.ndarray | None = None
     state: np.ndarray | None = None
+    frame: np.ndarray | None = None
+    """For each row of `obs`, the number of its frame in `cameras`. `next_frame` is the same for `next_obs`."""
+    next_frame: np.ndarray | None = None
     terminated: np.ndarray | None = None
     truncated: np.ndarray | None = None
     done: np.ndarray | None = None
@@ -55,6 +61,10 @@ class Rows:
     parts: tuple[Part, ...] = ()
     action_parts: tuple[Part, ...] = ()
     images: tuple[Part, ...] = ()
+    cameras: dict[str, Callable[[], Iterator[Any]]] = field(default_factory=dict)
+    """For each of `images`, by name, a function that goes through its frames while the file is open."""
+    unread: tuple[Part, ...] = ()
+    """If no actions were found, the columns that have no other role."""
     notes: list[str] = field(default_factory=list)
 
     def columns(self) -> dict[str, np.ndarray]:

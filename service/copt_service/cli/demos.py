@@ -51,7 +51,7 @@ def _import(args: argparse.Namespace) -> int:
     options = options_from_flags(args)
     if args.out.exists():
         raise InputError(f"{args.out} already exists and is never overwritten. Choose another --out.")
-    repairs = ("action_units", "action_order", "action_range", "obs_scale", "tolerate")
+    repairs = ("action_units", "action_order", "action_range", "obs_scale", "images", "image_repairs", "tolerate")
     if (given := [name for name in repairs if getattr(options, name)]) and not args.env:
         raise InputError(f"--{given[0].replace('_', '-')} needs --env.")
     demos, spaces = read_demos(args.paths, options), None
@@ -65,6 +65,12 @@ def _import(args: argparse.Namespace) -> int:
             spaces = env.spaces
             demos, notices = fit_demos(demos, spec, options)
         notes += notices
+    elif demos.reels and not demos.obs_dim:
+        from copt.demos.frames import load_frames
+
+        demos = load_frames(demos)
+    elif demos.reels:
+        notes.append("The images were left out. Give --env to store those that the environment uses, at its size.")
     try:
         if args.to == "minari":
             from copt.demos.minari_export import write_minari
@@ -97,7 +103,7 @@ def _show(demos: Any, notes: Iterable[str], as_json: bool, **more: str) -> None:
         "shortest": int(lengths.min()),
         "longest": int(lengths.max()),
         "obs_dim": demos.obs_dim,
-        "action_dim": demos.action_dim,
+        "action_dim": demos.action_dim or None,
         "discrete": demos.discrete,
         "terminations": int(terminations(episodes).sum()),
         "mean_return": demos.mean_return,
@@ -105,15 +111,22 @@ def _show(demos: Any, notes: Iterable[str], as_json: bool, **more: str) -> None:
         "action_repeat": demos.action_repeat,
         **more,
     }
+    unloaded = [*(part.name for part in demos.images if episodes.frames is None), *demos.missing]
     parts = [
-        {"name": part.name or "obs", "shape": list(part.shape), "dtype": part.dtype, "loaded": part not in demos.images}
-        for part in (*(demos.parts or [Part(shape=(demos.obs_dim,))]), *demos.images)
+        {
+            "name": part.name or "obs",
+            "shape": list(part.shape),
+            "dtype": part.dtype,
+            "loaded": part.name not in unloaded,
+        }
+        for part in (*(demos.parts or [Part(shape=(demos.obs_dim,))] * bool(demos.obs_dim)), *demos.images)
     ]
+    notes += [f"These parts were not recorded: {', '.join(demos.missing)}."] * bool(demos.missing)
     if as_json:
         print(json.dumps({**facts, "parts": parts, "doubts": demos.doubts, "notes": notes}))
         return
     words = {None: "unknown", True: "yes", False: "no"}
-    for name, value in facts.items():
+    for name, value in (facts | {"action_dim": demos.action_dim or "no actions"}).items():
         shown = (
             words[value] if isinstance(value, bool | None) else f"{value:.6g}" if isinstance(value, float) else value
         )

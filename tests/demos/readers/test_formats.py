@@ -16,7 +16,6 @@ import pytest
 
 from copt.demos.minari_export import write_minari
 from copt.demos.readers import ReadOptions, read_demos
-from copt.errors import InputError
 from copt.spaces import Spaces
 
 UNFLAGGED, UNKNOWN = (False,) * 3, (None,) * 3
@@ -169,8 +168,8 @@ def test_robomimic(tmp_path, truth):
     assert demos.format == "robomimic" and "obs/eef, obs/object" in demos.notes[-1]
     (chosen,) = read_demos(path, ReadOptions(obs="object,eef", subset="valid")).episodes
     np.testing.assert_array_equal(chosen.obs, truth.obs[2][:, [1, 2, 0]])
-    with pytest.raises(InputError, match="not images"):
-        read_demos(path, ReadOptions(obs="agentview_image"))
+    filmed = read_demos(path, ReadOptions(obs="agentview_image"))
+    assert (filmed.obs_dim, [part.name for part in filmed.images]) == (0, ["agentview_image"])
 
 
 def test_drq_drops_the_dummy_row_and_sorts_files_by_number(tmp_path, truth):

@@ -14,7 +14,8 @@ from copt.demos.dataset import VERSION, Demos
 from copt.demos.experts.scripted import scripted_demos
 from copt.demos.marks import mark_checked
 from copt.demos.matching import match_parts, packed
-from copt.demos.record import record_demos
+from copt.demos.record import filmed, record_demos
+from copt.demos.recorded import without_camera
 from copt.envs import EnvSpec, make_env
 from copt.envs.spec import CONTROL_PREFIX, METAWORLD_PREFIX
 from copt.errors import InputError
@@ -51,6 +52,9 @@ def bundled_demos(spec: EnvSpec, count: int | None = None) -> Demos:
     count = max(count or 0, MIN_EPISODES)
     if count > MAX_EPISODES:
         raise InputError(f"A bundled expert records at most {MAX_EPISODES} episodes, not {count}. Lower num_demos.")
+    if spec.renders:  # the expert acts on the state, and rendering is too quick to be worth the room in the cache
+        make_env(spec).close()  # fails at once on a machine that cannot render
+        return filmed(bundled_demos(without_camera(spec), count), spec)
     if scripted:  # recording takes under a second, so nothing is cached
         return scripted_demos(spec, count, SEED)
     origin = [asdict(spec), count, SEED, VERSION, metadata.version("mujoco"), metadata.version("dm_control")]

@@ -29,7 +29,7 @@ class Comparison:
 
     layout: Layout
     actions: ActionFindings | None = None
-    """None, like the fields below, if there were too few steps or too many columns to compare motion."""
+    """None without actions; and, like `related`, if there were too few steps or too many columns to compare motion."""
     related: np.ndarray | None = None
     """[d] bool: columns that, in that layout, move with the others as they do in the simulator."""
     broken: float = 0.0
@@ -39,13 +39,14 @@ class Comparison:
 class Reference:
     """What a probe has shown of a simulator."""
 
-    def __init__(self, probe: Probe, spaces: Spaces, *, motion: bool = True) -> None:
-        """Without `motion`, only ranges are compared."""
+    def __init__(self, probe: Probe, spaces: Spaces, *, motion: bool = True, actions: bool = True) -> None:
+        """Without `motion`, only ranges are compared, and without `actions`, only the columns with each other."""
         assert probe.episodes is not None
         self.spaces, self.ranges, self._probed = spaces, Ranges(probe), probe.episodes
         self.free = np.repeat([not part.choices for part in spaces.parts], [part.width for part in spaces.parts])
         """[d] bool: the columns that are not one-hot."""
         own = draw_windows(probe.episodes, ACTION_WINDOWS) if motion and spaces.obs_dim <= MAX_COLUMNS else None
+        own = own if own is None or actions else own._replace(action=own.action[:0])
         enough = own is not None and own.obs.shape[-1] >= max(MIN_PROBED_WINDOWS, 5 * spaces.obs_dim)
         self._motion = (own, Relations(own)) if own is not None and enough else None
 
@@ -56,9 +57,10 @@ class Reference:
         if self._motion is None or windows is None or many is None:
             return Comparison(Layout(np.arange(len(self.free)), 1 / self.ranges.units(extent, self.free)))
         (own, relations), (low, high) = self._motion, action_bounds(self.spaces)
-        windows = windows._replace(action=windows.action.clip(low[:, None, None], high[:, None, None]))
+        if acted := bool(len(own.action)):
+            windows = windows._replace(action=windows.action.clip(low[:, None, None], high[:, None, None]))
         layout = ColumnSearch(relations, self.ranges, windows, extent, self.free, self._orders()).layout
-        if (layout.order != np.arange(len(self.free))).any():
+        if acted and (layout.order != np.arange(len(self.free))).any():
             # In a symmetric robot, exchanged actions look much like exchanged observations. The better fit wins.
             stated = Layout.stated(len(self.free))
             order = compare_actions(relations, own, many, low, high).order
@@ -66,7 +68,7 @@ class Reference:
             starts = [self.ranges.start_miss(extent.corrected(*each).starts).sum() for each in (layout, stated)]
             gain += START_WEIGHT * (starts[0] - starts[1]) - ERROR_BARS * error
             layout = stated if gain > LEAST_GAIN and (order != np.arange(len(order))).any() else layout
-        actions = compare_actions(relations, own, layout.applied(many), low, high)
+        actions = compare_actions(relations, own, layout.applied(many), low, high) if acted else None
         loss = relations.loss(relations.errors(variables(layout.applied(windows))).mean(-1))
         related = np.isin(np.arange(len(self.free)), relations.target[loss < HOLDS])
         tight = (relations.own_loss < TIGHT) & np.isin(

@@ -42,7 +42,7 @@ class Probe(NamedTuple):
 
 
 def run_probe(env: FlatEnv, spaces: Spaces, recorded: Episodes) -> Probe:
-    """Play the recorded actions from fresh starts, with more or less noise, and then reset some more.
+    """Play the recorded actions (or random ones) from fresh starts, with more or less noise, and then reset some more.
 
     The recorded actions take the simulator near the recorded states, and the noise shows what each action does.
     The noise stays within the bounds of `spaces`.
@@ -62,7 +62,8 @@ def run_probe(env: FlatEnv, spaces: Spaces, recorded: Episodes) -> Probe:
             if not stepping and len(starts) >= (MANY_STARTS if spent() < 0.4 else FEW_STARTS):
                 break
             (noise, most), index = next(turns)
-            actions = _perturbed(recorded[index].action[:most], noise, spaces, rng)
+            actions = recorded[index].action[:most] if recorded.action.size else _wandering(most, spaces, rng)
+            actions = _perturbed(actions, noise, spaces, rng)
             obs, rewards = [], []
             try:
                 obs.append(env.reset(seed=next(seeds))[0])
@@ -86,6 +87,17 @@ def run_probe(env: FlatEnv, spaces: Spaces, recorded: Episodes) -> Probe:
             steps += len(rewards)
     finite = np.array([start for start in starts if np.isfinite(start).all()])
     return Probe(finite, Episodes.join(list(played)) if played else None, failures[-1] if failures else None)
+
+
+def _wandering(steps: int, spaces: Spaces, rng: np.random.Generator) -> np.ndarray:
+    """Random actions that are each held for a while, in place of recorded ones."""
+    (low, high), shape = action_bounds(spaces), (steps, *spaces.action_shape)
+    drawn = (
+        rng.integers(spaces.branches or spaces.choices, size=shape)
+        if spaces.discrete
+        else rng.uniform(low, high, shape)
+    )
+    return np.repeat(drawn, rng.integers(1, 16), axis=0)[:steps]
 
 
 def _perturbed(action: np.ndarray, noise: float, spaces: Spaces, rng: np.random.Generator) -> np.ndarray:

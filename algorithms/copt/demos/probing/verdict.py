@@ -141,8 +141,11 @@ class Verdict:
     def coverage(self) -> Iterator[tuple[str, bool]]:
         """Each thing that comparing motion can show, and whether it did."""
         related, actions = self.comparison.related, self.actions
-        if related is None or actions is None:
-            yield "column order, action timing and the actions' effects, which need more steps or fewer columns", False
+        if related is None:
+            also = (
+                ", action timing and the actions' effects, which need" if self.episodes.action.size else ", which needs"
+            )
+            yield f"column order{also} more steps or fewer columns", False
             return
         for wanted in True, False:
             if len(columns := np.flatnonzero((related == wanted) & self.reference.free)):
@@ -150,10 +153,11 @@ class Verdict:
                     "the observation's columns" if len(columns) == len(related) else numbered("observation", columns)
                 )
                 yield f"the order of {which}" if wanted else f"{which} beyond starts and ranges", wanted
-            if len(columns := np.flatnonzero(actions.confirmed == wanted)):
+            if actions and len(columns := np.flatnonzero(actions.confirmed == wanted)):
                 which = "each action" if len(columns) == len(actions.confirmed) else numbered("action", columns)
                 yield f"the direction of {which}", wanted
-        yield "action timing", actions.timed
+        if actions:
+            yield "action timing", actions.timed
 
     def _repair(self, name: str) -> str:
         return option(name, self._repairs[name])

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from copt.demos.readers.columns import Columns, is_image, is_list, numbers
+from copt.demos.readers.cameras import leading_axes
+from copt.demos.readers.columns import Columns, is_list, numbers
 from copt.errors import InputError
 
+PACED = ("action", "reward", "next_obs", "terminated", "truncated", "done", "first")
+"""The roles whose columns have a row for each step, and none for a final observation."""
 _SAMPLE = 200
 _FIX = "--first-axis step if it counts the steps of parallel environments, or --first-axis episode"
 
@@ -15,9 +18,15 @@ _FIX = "--first-axis step if it counts the steps of parallel environments, or --
 def has_two_axes(columns: Columns, roles: dict[str, list[str]]) -> bool:
     """Whether two axes stand before a step's values, as in [E, T or T+1, d] beside [E, T, m], where T > 1."""
     forms = {name: columns.form(name) for name in roles["obs"]}
-    shapes = {name: shape for name, (shape, dtype) in forms.items() if len(shape) < 4 or not is_image(shape[1:], dtype)}
-    shapes = shapes or {name: shape for name, (shape, _) in forms.items()}
-    action = columns.form(roles["action"][0])[0]
+    leads = {name: leading_axes(columns, name) for name in forms}
+    shapes = {name: shape for name, (shape, _) in forms.items() if not leads[name]}
+    shapes = shapes or {name: (*shape[: leads[name]], 1) for name, (shape, _) in forms.items()}
+    if paced := [names[0] for role in PACED if (names := roles.get(role)) and role != "next_obs"]:
+        action = columns.form(paced[0])[0]
+    elif "episode" in roles or any(dtype == np.uint8 and len(shape) == 3 for shape, dtype in forms.values()):
+        return False
+    else:
+        action = min(shapes.values(), key=len)
     if len(action) < 2 or any(len(shape) > 1 and shape[1] - action[1] not in (0, 1) for shape in shapes.values()):
         return False
     reward = columns.form(roles["reward"][0])[0] if "reward" in roles else None
@@ -31,6 +40,8 @@ def has_two_axes(columns: Columns, roles: dict[str, list[str]]) -> bool:
 
 def is_step_major(read: Callable[[str], Any], roles: dict[str, list[str]], lengths: Any, notes: list[str]) -> bool:
     """Whether columns with two leading axes are [step, environment], as a vector environment's buffers are."""
+    if not roles["obs"]:
+        return False
     obs, action = read(roles["obs"][0]), read(roles["action"][0])
     if len(action) < 2 or len({*map(len, obs), *map(len, action)}) != 1:
         return False

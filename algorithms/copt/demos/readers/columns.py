@@ -36,6 +36,10 @@ class Columns(LazyMapping):
             name for name, path in self._entries.items() if name in self._given or not path or path[0] not in opaque
         ]
 
+    def add(self, name: str, values: Any) -> None:
+        """Add a column that is not in the file."""
+        self._given, self._entries = {**self._given, name: values}, {**self._entries, name: (name,)}
+
     def __getitem__(self, name: str) -> Any:
         try:
             return self.filled(name, _NO_DEFAULT)
@@ -143,7 +147,7 @@ def check_width(width: int, name: str) -> None:
     if width > MAX_WIDTH:
         raise InputError(
             f"{name!r} has {width:,} values a step; the limit is {MAX_WIDTH:,}. "
-            "copt learns from states, not images: choose other keys with --obs."
+            "Store an image with its height and width as axes, or choose other keys with --obs."
         )
 
 

@@ -68,7 +68,7 @@ def read_delimited(stream: IO[bytes], options: ReadOptions) -> Any:
     if max(map(len, head), default=0) >= _LINE_CHARS:
         raise InputError(f"A line is longer than the limit of {_LINE_CHARS:,} characters.")
     shape = _find_shape(head, options)
-    bare = not shape.headed and not (options.obs or options.action)
+    bare = not shape.headed and not options.obs and (options.ignores_actions or not options.action)
     try:
         roles = {"obs": shape.names} if bare else assign_roles(shape.names, options)
     except MissingColumns:
@@ -151,15 +151,19 @@ def _find_shape(head: list[str], options: ReadOptions) -> _Shape:
         filled = [cell for cell in cells if cell.strip()]
         return sum(bool(_NUMBER.fullmatch(cell)) for cell in filled) / max(len(filled), 1)
 
-    def fit(delimiter: str) -> tuple[bool, float]:
+    def fit(delimiter: str) -> tuple[int, float]:
         rows = _cells(head, delimiter)
-        return any(_names_roles(cells, options) for cells in rows[:50]), sum(
-            share(cells) for cells in rows if cells[1:]
-        )
+        named = max((_names_roles(cells, options) for cells in rows[:50]), default=0)
+        return named, sum(share(cells) for cells in rows if cells[1:])
 
     delimiter = given or max("\t;,| ", key=fit)
     rows = _cells(head, delimiter)
-    header = next((i for i, cells in enumerate(rows[:50]) if share(cells) < 0.5 and _names_roles(cells, options)), None)
+    named = {
+        i: roles for i, cells in enumerate(rows[:50]) if share(cells) < 0.5 and (roles := _names_roles(cells, options))
+    }
+    header = max(
+        named, key=lambda i: (named[i], named[i] == 1 and len(rows[i])), default=None
+    )  # a title may say "state"
     first = next((i for i, cells in enumerate(rows) if share(cells) >= 0.5 and i > (header or -1)), len(rows))
     width = max(map(len, rows[first:]), default=0)
     if header is None:  # only to name the columns in the error, unless there are none
@@ -179,13 +183,14 @@ def _find_shape(head: list[str], options: ReadOptions) -> _Shape:
     return _Shape(delimiter, names, skip, header is not None, max(width, len(names), 1))
 
 
-def _names_roles(cells: list[str], options: ReadOptions) -> bool:
+def _names_roles(cells: list[str], options: ReadOptions) -> int:
+    """2 if the cells name observations and actions, 1 if they name only observations, and otherwise 0."""
     if not 1 < len(cells) <= MAX_WIDTH or all(_NUMBER.fullmatch(cell) for cell in cells):
-        return False
+        return 0
     try:
-        return bool(assign_roles([cell.strip("#\ufeff ") for cell in cells], options))
+        return 1 + ("action" in assign_roles([cell.strip("#\ufeff ") for cell in cells], options))
     except InputError:
-        return False
+        return 0
 
 
 def _frame(text: IO[str], shape: _Shape, decimal: str, lines: int | None = None) -> pd.DataFrame:

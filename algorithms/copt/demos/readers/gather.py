@@ -1,7 +1,8 @@
 """Collects named columns into `Rows`, whether they hold a row per step or a row per episode."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,13 +10,20 @@ import numpy as np
 
 from copt.demos.dataset import end_to_end
 from copt.demos.lazy import Stored
+from copt.demos.limits import spend
+from copt.demos.matching import described
 from copt.demos.options import ReadOptions
-from copt.demos.readers.axes import has_two_axes, is_step_major
+from copt.demos.readers.axes import PACED, has_two_axes, is_step_major
+from copt.demos.readers.cameras import frames_in
 from copt.demos.readers.columns import Columns, as_clock, check_width, is_list, numbers, shape_of
 from copt.demos.readers.parts import describe, without_images
-from copt.demos.readers.roles import assign_roles
+from copt.demos.readers.roles import assign_roles, next_columns, plain_name, unassigned
 from copt.demos.rows import FLAGS, NoDemos, Rows
 from copt.errors import InputError
+from copt.spaces import Part
+
+_BLANK = "#action"
+_FRAMES_OF = {"obs": "frame", "next_obs": "next_frame"}
 
 
 def gather(
@@ -35,17 +43,24 @@ def gather(
     if by_episode is None:
         by_episode = options.first_axis is not None or has_two_axes(columns, roles)
     axes = 1 + by_episode
+    loose = [name for name in roles["obs"] if name in unassigned([name], {}) and not options.obs]
     roles, images = without_images(columns, roles, options, axes, notes)
-    source = _Source(columns, lengths)
+    parts = {role: describe(columns, roles.get(role, ()), role, axes) for role in ("obs", "action")}
+    source, first = _Source(columns, lengths), next(iter(roles["obs"] or images))
+    unread = _add_blank_actions(columns, roles, first, axes, lengths, options, loose, notes)
+    cameras = _add_frame_numbers(columns, roles, images, source.stored(first) if roles["obs"] else columns[first], axes)
     if by_episode and (may_reset or options.first_axis):
         stated = options.first_axis == "step"
         source.swapped = stated if options.first_axis else is_step_major(source.stored, roles, lengths, notes)
     elif options.first_axis:
         raise InputError("--first-axis does not apply: this file has a row for each step. Leave the option out.")
-    found = source.measure(roles["obs"][0], roles["action"][0], notes) if by_episode else {}
+    found = source.measure((roles["obs"] or roles["frame"])[0], roles["action"][0], notes) if by_episode else {}
     found |= {
-        role: source.matrix(roles[role], role) for role in ("obs", "next_obs", "action", "state") if role in roles
+        role: source.matrix(roles[role], role) for role in ("obs", "next_obs", "action", "state") if roles.get(role)
     }
+    found |= {role: source.matrix(roles[role], role)[:, 0] for role in ("frame", "next_frame") if role in roles}
+    if not roles["obs"]:
+        found |= {role: np.zeros((len(found[by]), 0), np.float32) for role, by in _FRAMES_OF.items() if by in found}
     source.count = len(found["action"])
     if not by_episode and lengths is not None:
         found["lengths"] = source.positive_lengths(notes)
@@ -67,17 +82,84 @@ def gather(
     is_rlds = "is_last" in columns and ("is_first" in columns or "is_terminal" in columns)
     if is_rlds and len(found["obs"]) == source.count and "next_obs" not in found:
         found["closing"] = source.vector(["is_last"], "done")
-    obs_shape = columns.form(roles["obs"][0])[0]
+    obs_shape = columns.form(first)[0] if roles["obs"] else ()
     return Rows(
         **found,
         per_episode=source.per_episode,
         may_reset=may_reset,
         vectorized=source.swapped or (may_reset and not by_episode and len(obs_shape) > 2 and obs_shape[1] == 1),
-        parts=describe(columns, roles["obs"], "obs", axes),
-        action_parts=describe(columns, roles["action"], "action", axes),
-        images=images,
+        parts=parts["obs"],
+        action_parts=parts["action"],
+        images=tuple(images.values()),
+        cameras=cameras,
+        unread=unread,
         notes=notes,
     )
+
+
+def _add_blank_actions(
+    columns: Columns,
+    roles: dict[str, list[str]],
+    obs: str,
+    axes: int,
+    lengths: Any,
+    options: ReadOptions,
+    loose: list[str],
+    notes: list[str],
+) -> tuple[Part, ...]:
+    """Where there are no actions, add some without columns. Returns the columns that might have been the actions."""
+    if "action" in roles:
+        return ()
+    paced = [name for role in PACED for name in roles.get(role, ())[:1] if len(columns.form(name)[0]) >= axes]
+    counts, unread = _counts(columns[[*paced, obs][0]], axes), []
+    if axes == 1 and lengths is not None and counts.sum() == np.sum(lengths) + np.size(lengths):
+        counts = counts - np.size(lengths)
+    if not options.ignores_actions:
+        for name in [*unassigned(columns, roles), *(name for name in loose if name in roles["obs"])]:
+            with suppress(InputError):
+                if name in columns.shallow or not name.startswith("info"):
+                    (shape, dtype), lead = columns.form(name), columns.form(obs)[0][:axes]
+                    fits = axes <= len(shape) <= axes + 1 and shape[axes - 1] >= lead[-1] / 2
+                    unread += describe(columns, [name], "action", axes) if fits and dtype.kind in "biuf" else ()
+        unused = f" These columns were not taken for actions: {described(unread)}." if unread else ""
+        notes.append(f"Found no actions, so these are recordings without actions.{unused} See --action.")
+    blank = [np.zeros((count, 0), np.float32) for count in counts]
+    columns.add(_BLANK, blank[0] if axes == 1 else blank if np.ptp(counts) else np.stack(blank))
+    roles["action"] = [_BLANK]
+    return tuple(unread)
+
+
+def _add_frame_numbers(
+    columns: Columns, roles: dict[str, list[str]], images: dict[str, Part], obs: Any, axes: int
+) -> dict[str, Callable[[], Iterator[Any]]]:
+    """Add columns that number the frames, to be cut into episodes in their stead. Returns `Rows.cameras`."""
+    if not images:
+        return {}
+    counts, plain = _counts(obs, axes), {name: plain_name(name) for name in columns}
+    twins = {name: next_columns([name], plain) for name in images}
+    is_paired = all(twins.values()) and ("next_obs" in roles or not roles["obs"])
+    spend(16 * (total := int(counts.sum())))
+    for k, role in enumerate(("frame", "next_frame")[: 1 + is_paired]):
+        runs = np.split(k * total + np.arange(total), np.cumsum(counts)[:-1])
+        columns.add(role := f"#{role}", runs[0] if axes == 1 else runs if np.ptp(counts) else np.stack(runs))
+        roles[role[1:]] = [role]
+
+    def frames(name: str) -> Iterator[Any]:
+        for each in [name, *twins[name]][: 1 + is_paired]:
+            if not np.array_equal(own := _counts(columns[each], axes), counts):
+                raise InputError(
+                    f"{each!r} has {own.sum():,} frames for {total:,} observations. Store one frame with each."
+                )
+            yield from frames_in(columns[each], axes)
+
+    return {part.name: partial(frames, name) for name, part in images.items()}
+
+
+def _counts(column: Any, axes: int) -> np.ndarray:
+    """The rows of each episode in a column, or of the whole column if it has only one leading axis."""
+    if not shape_of(column):
+        raise InputError("The observation is a single value, not a column.")
+    return _row_counts(column) if axes == 2 else np.array([len(column)])
 
 
 class _Source:
@@ -184,7 +266,7 @@ class _Source:
             return numbers(values, name)
         if len(values) != len(self.steps):
             raise InputError(f"{name!r} covers {len(values)} episodes, but the actions cover {len(self.steps)}.")
-        needed, counts = self.steps + self.extra * (role in ("obs", "state")), _row_counts(values)
+        needed, counts = self.steps + self.extra * (role in ("obs", "state", "frame")), _row_counts(values)
         if role in ("mask", "time", "success") and self.extra.all() and (counts == needed + self.padding + 1).all():
             values, counts = [rows[:-1] if role == "time" else rows[1:] for rows in values], counts - 1
         if (wrong := np.flatnonzero(counts != needed + self.padding)).size:
@@ -203,9 +285,9 @@ def note_empty(names: Sequence[object], notes: list[str]) -> None:
 
 
 def _flat(values: np.ndarray, name: str, role: str) -> np.ndarray:
-    if not values.size:
+    if not values.size and not (name == _BLANK and len(values)):
         raise NoDemos(f"There are no steps in {name!r}.")
-    exact = role == "state" or (role == "action" and values.dtype.kind != "f")
+    exact = role in ("state", "frame", "next_frame") or (role == "action" and values.dtype.kind != "f")
     return (values if exact else values.astype(np.float32, copy=False)).reshape(len(values), -1)
 
 

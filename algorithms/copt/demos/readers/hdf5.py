@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from copt.demos.lazy import LazyMapping, Stored
+from copt.demos.lazy import LazyMapping, Stored, in_blocks
 from copt.demos.limits import spend
 from copt.demos.readers.columns import POSITION, natural_order
 from copt.demos.readers.roles import NAMES
@@ -67,11 +67,12 @@ def _truth(value: Any) -> bool:
 def stored(dataset: h5py.Dataset) -> Any:
     """The dataset, to be read when its values are needed. A small table is read at once, so that it can be closed."""
 
-    def load() -> Any:
+    def checked() -> h5py.Dataset:
         if dataset.external or dataset.is_virtual:
             raise InputError(f"{dataset.name!r} keeps its data in another file. Store the data itself.")
-        return dataset[()]
+        return dataset
 
     is_text = h5py.check_vlen_dtype(dataset.dtype) in (str, bytes, np.uint8)  # or encoded images
-    array = Stored(dataset.shape or (), np.dtype(bytes) if is_text else dataset.dtype, load)
+    dtype = np.dtype(bytes) if is_text else dataset.dtype
+    array = Stored(dataset.shape or (), dtype, lambda: checked()[()], lambda axes: in_blocks(checked(), axes))
     return array if is_text or len(array.shape) > 2 or dataset.nbytes > 2**20 else np.asarray(array)

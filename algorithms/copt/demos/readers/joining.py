@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from copt.demos.cutting import cut
-from copt.demos.dataset import Demos, Episodes, end_to_end
+from copt.demos.dataset import Demos, Episodes, Reel, end_to_end
 from copt.demos.limits import explained
 from copt.demos.options import ReadOptions
 from copt.demos.readers.parts import reordered
@@ -33,7 +33,12 @@ class Recording(NamedTuple):
     def cut(cls, source: object, rows: Rows, format: str, options: ReadOptions) -> "Recording":
         """Cut a file's rows into episodes."""
         episodes, success = cut(rows)
-        names: dict[str, Any] = {"parts": rows.parts, "images": rows.images, "ordered": bool(options.obs)}
+        names: dict[str, Any] = {
+            "parts": rows.parts,
+            "images": rows.images,
+            "ordered": bool(options.obs),
+            "unread": rows.unread,
+        }
         demos = Demos(episodes, format, notes=rows.notes, **names)
         return cls(source, demos, rows.action_parts, success, "success" in rows.per_episode or bool(options.success))
 
@@ -51,11 +56,17 @@ def join_rows(pieces: Sequence[Rows]) -> Rows:
     return replace(first, **joined, notes=[note for rows in pieces for note in rows.notes])
 
 
-def join(recordings: Sequence[Recording], options: ReadOptions, notes: list[str]) -> Demos:
+def join(recordings: Sequence[Recording], options: ReadOptions, notes: list[str], reels: Sequence[Reel]) -> Demos:
     """The episodes of all the files, in the first one's layout."""
+    if len(recordings) == 1 and recordings[0].demos.checked:
+        return recordings[0].demos
+    recordings = [one._replace(demos=one.demos.as_recorded()) for one in recordings]
     every = [recording.demos for recording in recordings]
-    if len(every) == 1 and every[0].checked:
-        return every[0]
+    if len(sources := {one.demos.has_actions: one.source for one in recordings}) > 1:
+        raise InputError(
+            f"{sources[True]} has actions, but {sources[False]} has none. Name the missing columns with --action, "
+            "leave that file out, or ignore all actions with --action none."
+        )
     if len(repeats := {demos.action_repeat for demos in every} - {None}) > 1:
         raise InputError(f"The files were recorded at different action repeats: {repeats}. Use one kind.")
     notes = _notes(recordings) + notes
@@ -63,6 +74,8 @@ def join(recordings: Sequence[Recording], options: ReadOptions, notes: list[str]
     _, actions = _matched(recordings, "action", notes)
     with explained(", ".join(str(recording.source) for recording in recordings[:3])):
         pieces = [replace(demos.episodes, obs=o, action=a) for demos, o, a in zip(every, obs, actions, strict=True)]
+        images = _shared_images(every, notes)
+        pieces = pieces if images else [replace(piece, frames=None, frame_ids=None) for piece in pieces]
         episodes = _without_failures(Episodes.join(pieces), recordings, options, notes)
     return Demos(
         episodes,
@@ -71,9 +84,26 @@ def join(recordings: Sequence[Recording], options: ReadOptions, notes: list[str]
         notes=list(dict.fromkeys(notes)),
         parts=parts,
         ordered=all(demos.ordered for demos in every),
-        images=list(dict.fromkeys(image for demos in every for image in demos.images)),
+        images=images,
         doubts=list(dict.fromkeys(doubt for demos in every for doubt in demos.doubts)),
+        reels=reels if images else (),
+        unread=list(dict.fromkeys(part for demos in every for part in demos.unread)),
     )
+
+
+def _shared_images(every: Sequence[Demos], notes: list[str]) -> list[Part]:
+    """The images that all the files have. Frames that are already loaded join only frames of the same layout."""
+    shared = [
+        one for one in every[0].images if all(one.name in (part.name for part in demos.images) for demos in every)
+    ]
+    if any(demos.episodes.frames is not None for demos in every):
+        shared *= all(demos.episodes.frames is not None and demos.images == every[0].images for demos in every)
+    if lost := {part.name for demos in every for part in demos.images} - {part.name for part in shared}:
+        notes.append(
+            f"Left out the images that the files do not all have alike: {', '.join(sorted(lost))}. To join files in "
+            "copt's format with others, convert each with `copt demos import --env`."
+        )
+    return shared
 
 
 def _notes(recordings: Sequence[Recording]) -> list[str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ from copt.demos.readers.columns import (
     POSITION,
     Columns,
     first_leaf,
-    is_image,
     is_list,
     natural_order,
     numbers,
@@ -24,10 +24,12 @@ from copt.demos.readers.columns import (
 )
 from copt.demos.readers.files import Content
 from copt.demos.readers.gather import gather, note_empty
+from copt.demos.readers.lerobot import read_lerobot
 from copt.demos.readers.roles import NAMES, assign_roles, plain_name
 from copt.demos.readers.streams import read_unaligned
 from copt.demos.rows import MissingColumns, NoDemos, Rows
-from copt.errors import InputError, unknown
+from copt.errors import unknown
+from copt.spaces import Part
 
 _NUMBERED = re.compile(r"[a-zA-Z_]*\d+")
 _MOST_WRAPPED = 16
@@ -55,6 +57,8 @@ def _has(content: Content, *keys: str) -> bool:
 
 def _table(content: Content, options: ReadOptions) -> Rows:
     """Named columns or keys, with a row for each step or for each episode."""
+    if is_list(tree := content.tree) and len({shape_of(item)[1:] for item in tree}) == 1 and len(shape_of(tree)) > 2:
+        return gather(Columns({"obs": list(tree)}), options, by_episode=True)  # an array for each episode
     if not isinstance(first_leaf(content.tree), Mapping):
         raise NoDemos("This is neither named columns, episodes, nor an (observations, actions) pair.")
     tree = {**content.tree["meta"], **content.tree["data"]} if _is_replay_buffer(content) else content.tree
@@ -117,15 +121,6 @@ def _numbered(groups: Mapping[Any, Any]) -> dict[Any, Any]:
     return {name: groups[name] for name in sorted(groups, key=natural_order) if _NUMBERED.fullmatch(str(name))}
 
 
-def _unread(shape: Any, dtype: Any, axes: int) -> Stored:
-    """Stands for images that a dataset's metadata describes, and that may be encoded or in other files."""
-
-    def refuse() -> None:
-        raise InputError("copt learns from states, not images: choose other keys with --obs.")
-
-    return Stored((1,) * axes + tuple(shape), np.dtype(dtype), refuse)
-
-
 def _is_numbered(content: Content) -> bool:
     if content.kind not in ("hdf5", "pickle", "json", "zarr", "matlab") or not isinstance(content.tree, Mapping):
         return False
@@ -147,17 +142,20 @@ def _minari(content: Content, options: ReadOptions) -> Rows:
         metadata, position = json.loads((data / "metadata.json").read_bytes()), POSITION * (content.kind == "hdf5")
         for name in ("observation", "action"):
             spaces |= _space_leaves(json.loads(metadata.get(f"{name}_space", "{}")), f"{name}s", position)
-    given: dict[str, Any] = {
-        name: _unread(space["shape"], space["dtype"], 1 + (content.kind == "hdf5"))
-        for name, space in spaces.items()
-        if "/" in name and space.get("type") == "Box" and is_image(space["shape"], np.dtype(space["dtype"]))
-    }
     if content.kind == "hdf5":
-        return gather(Columns(list(_numbered(content.tree).values()), given, spaces), options, by_episode=True)
+        return gather(Columns(list(_numbered(content.tree).values()), order=spaces), options, by_episode=True)
     # One episode in T+1 rows: in the last, all but the observation is padding.
     table = content.tree
-    given |= {name: table[name][:-1] for name in table if name.startswith(("actions", "rewards", "term", "trunc"))}
+    given = {name: table[name][:-1] for name in table if name.startswith(("actions", "rewards", "term", "trunc"))}
+    for name, space in spaces.items():
+        if space.get("type") == "Box" and Part(shape=tuple(space["shape"]), dtype=space["dtype"]).is_image:
+            frames = partial(_shaped_cells, table, name, space["shape"])
+            given[name] = Stored.of_frames((len(table["rewards"]), *space["shape"]), frames)
     return gather(Columns(table, given, spaces), options, by_episode=False, lengths=len(given["rewards"]))
+
+
+def _shaped_cells(table: Any, name: str, shape: list[int]) -> Iterator[Any]:
+    return (cell if isinstance(cell, bytes) else np.reshape(cell, shape) for cell in table[name])
 
 
 def _space_leaves(space: dict[str, Any], path: str, position: str) -> dict[str, Any]:
@@ -201,7 +199,7 @@ def _d3rlpy(content: Content, options: ReadOptions) -> Rows:
 
 def _is_imitation(content: Content) -> bool:
     first = first_leaf(content.tree)
-    return isinstance(first, Mapping) and "acts" in first and "terminal" in first
+    return isinstance(first, Mapping) and "terminal" in first and ("acts" in first or "indices" in first)
 
 
 def _imitation(content: Content, options: ReadOptions) -> Rows:
@@ -209,7 +207,9 @@ def _imitation(content: Content, options: ReadOptions) -> Rows:
         tree = [content.tree] if isinstance(content.tree, dict) else content.tree
         return gather(Columns(tree), options, by_episode=True)
     columns = Columns(content.tree)
-    ends = np.r_[numbers(columns["indices"], "indices").astype(int), len(columns["acts"])]
+    cuts = numbers(columns["indices"], "indices").astype(int)
+    acted = "acts" in columns and not options.ignores_actions
+    ends = np.r_[cuts, len(columns["acts"]) if acted else len(columns["obs"]) - len(cuts) - 1]
     done = np.zeros(ends[-1], bool)
     done[ends - 1] = columns["terminal"]
     return gather(
@@ -222,7 +222,9 @@ def _is_rllib(content: Content) -> bool:
         line = first_leaf(content.tree)
         return isinstance(line, dict) and line.get("type") in ("SampleBatch", "MultiAgentBatch")
     is_table = content.kind in ("parquet", "arrow")
-    return is_table and (list(content.tree) == ["item"] or _has(content, "eps_id", "actions"))
+    return is_table and (
+        list(content.tree) == ["item"] or _has(content, "eps_id", "actions") or _has(content, "eps_id", "new_obs")
+    )
 
 
 def _rllib(content: Content, options: ReadOptions) -> Rows:
@@ -231,30 +233,20 @@ def _rllib(content: Content, options: ReadOptions) -> Rows:
     return (rllib.read_episodes if "item" in content.tree else rllib.read_steps)(content.tree, options)
 
 
-def _lerobot(content: Content, options: ReadOptions) -> Rows:
-    states = tuple(name for name in ("observation.state", "observation.environment_state") if name in content.tree)
-    infos = (folder / "meta" / "info.json" for folder in content.path.absolute().parents[:3])
-    features: dict[str, Any] = next(
-        (json.loads(info.read_bytes()).get("features", {}) for info in infos if info.is_file()), {}
-    )
-    cameras = {name: one["shape"] for name, one in features.items() if one.get("dtype") in ("image", "video")}
-    columns = Columns(content.tree, {name: _unread(shape, np.uint8, 1) for name, shape in cameras.items()})
-    return gather(columns, replace(options, obs=options.obs or states or None), by_episode=False)
-
-
 def _is_drq(content: Content) -> bool:
     """RLDS has the same columns, but its dummy action is the last."""
     file = content.tree
-    is_like = content.kind == "npz" and _has(content, "observation", "action", "reward", "discount")
-    return is_like and not ("is_last" in file and np.any(file["action"][0]))
+    is_like = content.kind == "npz" and _has(content, "observation", "reward", "discount")
+    return is_like and not ("is_last" in file and ("action" not in file or np.any(file["action"][0])))
 
 
 def _drq(content: Content, options: ReadOptions) -> Rows:
     """Row t holds the action and reward that led to observation t, so row 0's are dummies."""
-    file = content.tree
+    if "is_last" in (file := content.tree) and options.ignores_actions:  # only they tell this layout from RLDS
+        return _table(content, options)
     steps = {name: file[name][1:] for name in ("action", "reward", "is_first", "is_last") if name in file}
     steps["terminated"] = file["discount"][1:] == 0
-    return gather(Columns(file, steps), options, by_episode=False, lengths=len(steps["action"]))
+    return gather(Columns(file, steps), options, by_episode=False, lengths=len(steps["reward"]))
 
 
 def _is_copt_ail(content: Content) -> bool:
@@ -265,10 +257,13 @@ def _is_copt_ail(content: Content) -> bool:
 
 
 def _copt_ail(content: Content, options: ReadOptions) -> Rows:
-    _pixels, obs, action, reward = content.tree
+    pixels, obs, action, reward = content.tree
     if not any(np.any(episode[0]) for episode in reward):  # ROT logs a reward before the step, and loses the last
         reward = [np.roll(episode, -1, axis=0) for episode in reward]
-    rows = gather(Columns({"obs": list(obs), "action": action, "reward": reward}), options, by_episode=True)
+    columns = {"obs": list(obs), "action": action, "reward": reward}
+    rows = gather(
+        Columns(columns | ({"pixels": pixels} if len(shape_of(pixels)) == 5 else {})), options, by_episode=True
+    )
     if options.action_repeat is None:
         rows.notes.append("Such files are usually recorded at action repeat 2, and do not say. The check can tell.")
     return rows
@@ -317,10 +312,19 @@ def _episode_list(content: Content, options: ReadOptions) -> Rows:
     )
     roles = assign_roles(first := Columns(item), options)
     axes = {role: max(len(first.form(name)[0]) for name in names) for role, names in roles.items()}
-    counts = {first.form(name)[0][:1] for name in (*roles["obs"], *roles["action"])} - {()}
-    if counts and max(counts)[0] - min(counts)[0] > 1 and axes["action"] < 2:
+    counts = {first.form(name)[0][:1] for name in (*roles["obs"], *roles.get("action", ()))} - {()}
+    if counts and max(counts)[0] - min(counts)[0] > 1 and axes.get("action", 0) < 2:
         axes["obs"] = 1  # a step, whose image has no more to do with its action than its state has
-    is_episode = axes["action"] > 0 and (axes["obs"] > 1 or axes.get("reward", 0) > 0) and axes.get("reward") != 0
+    if all(
+        len(first.form(name)[0]) == 3
+        and Part(shape=first.form(name)[0]).image_shape[2] <= 4
+        and first.form(name)[1] == np.uint8
+        for name in roles["obs"]
+    ):
+        axes["obs"] = 1
+    is_episode = (
+        axes.get("action", 1) > 0 and (axes["obs"] > 1 or axes.get("reward", 0) > 0) and axes.get("reward") != 0
+    )
     if is_episode or is_list(item):
         return _episodes(dict(enumerate(content.tree)), options, may_reset=True)
     return gather(Columns(content.tree), options, by_episode=False, may_reset=True)
@@ -342,7 +346,9 @@ LAYOUTS = {
     "d4rl": Layout(lambda c: c.kind == "hdf5" and _has(c, "observations", "actions", "terminals"), _table),
     "rllib": Layout(_is_rllib, _rllib),
     "imitation": Layout(_is_imitation, _imitation),
-    "lerobot": Layout(lambda c: c.kind in ("parquet", "arrow") and _has(c, "episode_index", "frame_index"), _lerobot),
+    "lerobot": Layout(
+        lambda c: c.kind in ("parquet", "arrow") and _has(c, "episode_index", "frame_index"), read_lerobot
+    ),
     "drq": Layout(_is_drq, _drq),
     "stable-baselines": Layout(lambda c: _has(c, "obs", "actions", "episode_starts"), _table),
     "iq-learn": Layout(

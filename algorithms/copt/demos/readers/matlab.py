@@ -80,7 +80,9 @@ def _oriented(node: Any, options: ReadOptions) -> Any:
         roles = assign_roles(columns := Columns(node), options)
     except MissingColumns:
         return {name: _oriented(value, options) for name, value in node.items()}
-    obs, action = ([np.shape(first_leaf(columns[name])) for name in roles[role]] for role in ("obs", "action"))
+    obs, action = (
+        [np.shape(first_leaf(columns[name])) for name in roles.get(role, roles["obs"])] for role in ("obs", "action")
+    )
     shapes = [max((shape for shape in side if len(shape) < 4), key=len, default=()) for side in (obs, action)]
     wide, other = sorted(shapes, key=len, reverse=True)
     return _moved(node, _value_axis(wide, other), len(wide))

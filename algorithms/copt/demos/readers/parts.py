@@ -9,8 +9,10 @@ import numpy as np
 
 from copt.demos.limits import MAX_WIDTH
 from copt.demos.options import ReadOptions
+from copt.demos.readers.cameras import frame_form, leading_axes
 from copt.demos.readers.columns import POSITION, Columns, is_image
-from copt.demos.readers.roles import NAMES, NEXT, assign_roles
+from copt.demos.readers.roles import NAMES, NEXT, next_columns, plain_name
+from copt.demos.rows import NoDemos
 from copt.errors import InputError
 from copt.spaces import Part
 
@@ -29,39 +31,43 @@ def describe(columns: Columns, names: Sequence[str], role: str, axes: int) -> tu
         path = [int(key[len(POSITION) :]) if re.fullmatch(POSITION + r"\d+", key) else key for key in label.split("/")]
         shape, dtype = columns.form(name)
         parts.append(Part(path=tuple(path) if label else (), shape=shape[axes:], dtype=dtype.name))
-    return () if labels == [""] else tuple(parts)
+    return () if labels in ([], [""]) else tuple(parts)
 
 
 def without_images(
     columns: Columns, roles: dict[str, list[str]], options: ReadOptions, axes: int, notes: list[str]
-) -> tuple[dict[str, list[str]], tuple[Part, ...]]:
-    """The roles without the observation's images and text, unless the user named them; and the file's images."""
-    images, text = [], []
+) -> tuple[dict[str, list[str]], dict[str, Part]]:
+    """The roles without the observation's images and text, and the file's images by their columns.
+
+    A small grid of numbers stays in the observation if the user named it, or if there is nothing else.
+    """
+    images, text = {}, []
     for name in dict.fromkeys([*roles["obs"], *columns.shallow]):
         with suppress(InputError):  # reported when the column is read
-            shape, dtype = columns.form(name)
+            shape, dtype = frame_form(columns, name, axes)
             is_obs = name in roles["obs"]
-            if is_image(shape[axes:], dtype) or (is_obs and prod(shape[axes:]) > MAX_WIDTH):
-                images += [name] if is_obs or not NEXT.search(name) else []
+            if is_image(shape, dtype) or (is_obs and prod(shape) > MAX_WIDTH):
+                path = (describe(columns, [name], "obs", axes) or [Part(path=(name,), shape=())])[0].path
+                images |= (
+                    {name: Part(path=path, shape=shape, dtype=dtype.name)} if is_obs or not NEXT.search(name) else {}
+                )
             elif is_obs and dtype.kind in "US":
                 text.append(name)
-    unread = [name for name in roles["obs"] if name in images + text and not _is_named(name, options)]
-    if unread and len(unread) < len(roles["obs"]):
-        roles = assign_roles([name for name in columns if name not in unread], options)
-        notes.append(f"Left out of the observation, as images or text: {', '.join(unread)}.")
-    listed: list[Part] = []
-    for name in images:
-        shape, dtype = columns.form(name)
-        if name not in roles["obs"]:
-            listed += describe(columns, [name], "obs", axes) or [
-                Part(path=(name,), shape=shape[axes:], dtype=dtype.name)
-            ]
-        elif prod(shape[axes:]) > MAX_WIDTH:
-            raise InputError(
-                f"{name!r} holds {dtype.name} of shape {shape[axes:]}, over the limit of {MAX_WIDTH:,} values a step. "
-                "copt learns from states, not images: choose other keys with --obs."
-            )
-    return roles, tuple(listed)
+    unread = [name for name in roles["obs"] if name in (*images, *text) and not _is_named(name, options)]
+    unread = unread if len(unread) < len(roles["obs"]) else [name for name in unread if name in text and images]
+    frames = [
+        name for name, part in images.items() if part.is_image or (part.width > MAX_WIDTH and len(part.shape) in (2, 3))
+    ]
+    if len(obs := [name for name in roles["obs"] if name not in (*unread, *frames)]) < len(roles["obs"]):
+        following = next_columns(obs, {name: plain_name(name) for name in columns}) if not options.next_obs else []
+        following = following or [name for name in roles.get("next_obs", ()) if not leading_axes(columns, name)]
+        roles = {role: names for role, names in roles.items() if role != "next_obs"} | {"obs": obs}
+        roles |= {"next_obs": following} if obs and following else {}
+    if left_out := [name for name in unread if name not in images]:
+        notes.append(f"Left out of the observation, as text: {', '.join(left_out)}.")
+    if not obs and not images:
+        raise NoDemos("The observation holds only text. Choose other columns with --obs.")
+    return roles, {name: part for name, part in images.items() if name not in obs}
 
 
 def _is_named(name: str, options: ReadOptions) -> bool:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from copt.demos.options import ReadOptions
-from copt.demos.readers.columns import natural_order
+from copt.demos.readers.cameras import leading_axes
+from copt.demos.readers.columns import Columns, natural_order
 from copt.demos.rows import MissingColumns, NoDemos
 from copt.errors import unknown
 
@@ -30,11 +32,36 @@ _TOPIC_NAMES = {"obs": "field_position", "action": "field_data command cmd"}
 """For logs of ROS topics, where none of the usual names is found."""
 _GOALS = ["achieved_goal", "desired_goal"]
 NEXT = re.compile(r"(^|_)(next|new)(_|/|$)")
+LIKE_ACTIONS = re.compile(r"action|(^|[_/])(acts?|acs|cmds?|commands?|ctrls?|controls?)([_/\[\d]|$)|^[au]s?[_\d]*$")
+_NESTED_OBS = re.compile(r"/(obs|observations?)(/|$)")
+_KNOWN = re.compile(
+    rf"({'|'.join(' '.join(NAMES.values()).split())}|(episode_|traj_)?(lengths|ends|returns)|(task_)?index|indices"
+    r"|discounts?|seeds?|unnamed:_0|field_header_.*|field_(velocity|effort)\d+|(agent|unroll)_(index|id))"
+    r"|(obs|observations?|(env_)?states?|infos?|next|new|\w*metadata)[_/](?!.*(action|cmd|command)).*"
+)
+"""The columns that cannot be the actions."""
 
 
 def assign_roles(columns: Iterable[str], options: ReadOptions) -> dict[str, list[str]]:
     """The columns for each field of `Rows` that the file has."""
-    return dict(_assign(tuple(columns), options))
+    try:
+        return dict(_assign(tuple(columns), options))
+    except MissingColumns:
+        if options.obs or not isinstance(columns, Columns) or any(map(_NESTED_OBS.search, columns)):
+            raise
+        # Beside images, the other arrays that have a row for each step are taken for the observation's parts.
+        if not (images := [name for name in columns.shallow if leading_axes(columns, name) and not NEXT.search(name)]):
+            raise
+    roles = dict(_assign(tuple(columns), replace(options, obs=tuple(images))))
+    lead = columns.form(images[0])[0][: leading_axes(columns, images[0])]
+    others = [name for name in unassigned(columns, roles) if columns.form(name)[0][: len(lead)] == lead]
+    return dict(_assign(tuple(columns), replace(options, obs=(*images, *others))))
+
+
+def unassigned(columns: Iterable[str], roles: dict[str, list[str]]) -> list[str]:
+    """The columns that have no role, and whose names do not say that they are something other than actions."""
+    taken = {name for names in roles.values() for name in names}
+    return [name for name in columns if name not in taken and not _KNOWN.fullmatch(plain_name(name))]
 
 
 @lru_cache(8)  # a folder's files mostly have the same columns
@@ -56,12 +83,17 @@ def _assign(columns: tuple[str, ...], options: ReadOptions) -> dict[str, list[st
             _TOPIC_NAMES.get(role, "").split(), free, several=several
         ):
             roles[role] = found + (_GOALS if found == ["observation"] and free.keys() >= set(_GOALS) else [])
-    for role, what in ("obs", "observations"), ("action", "actions"):
-        if role not in roles:
-            listed = ", ".join(name[:40] for name in list(plain)[:30]) or "nothing"
-            error = MissingColumns if "obs" in roles or "action" in roles else NoDemos
-            raise error(f"Found no {what} among: {listed}. Name the columns with --{role} (`{role}:` in YAML).")
-    if "next_obs" not in roles and (following := _following(roles["obs"], plain)):
+    listed = ", ".join(name[:40] for name in list(plain)[:30]) or "nothing"
+    if "obs" not in roles:
+        error = MissingColumns if "action" in roles else NoDemos
+        raise error(f"Found no observations among: {listed}. Name the columns with --obs (`obs:` in YAML).")
+    if "action" not in roles and not options.ignores_actions:
+        for name in filter(lambda name: LIKE_ACTIONS.search(plain[name]), unassigned(plain, roles)):
+            raise MissingColumns(
+                f"Found no actions among: {listed}, though {name[:40]!r} may hold them. Name the columns with --action "
+                "(`action:` in YAML), or learn without actions with --action none."
+            )
+    if "next_obs" not in roles and (following := next_columns(roles["obs"], plain)):
         roles["next_obs"] = following
     # D4RL's `terminals` are real terminations only where another column accounts for the time limits.
     terminals = _guess(["terminals", "terminal"], free, several=False)
@@ -82,7 +114,7 @@ def plain_name(name: str) -> str:
 
 
 def _is_off(role: str, options: ReadOptions) -> bool:
-    return role in ("time", "mask", "success") and getattr(options, role) == "none"
+    return role in ("action", "time", "mask", "success") and getattr(options, role) in ("none", ("none",))
 
 
 def _matches(pattern: str, plain: dict[str, str], groups: str) -> list[str]:
@@ -120,7 +152,7 @@ def _counted(names: list[str]) -> list[str]:
     return sorted(names, key=natural_order) if is_numbered else names
 
 
-def _following(obs: list[str], plain: dict[str, str]) -> list[str]:
+def next_columns(obs: list[str], plain: dict[str, str]) -> list[str]:
     """Each observation column's twin one step on (next_obs/x for obs/x), if all have one."""
     by_spelling = {spelled: name for name, spelled in plain.items()}
     words = NAMES["obs"].split()

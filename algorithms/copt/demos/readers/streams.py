@@ -15,7 +15,7 @@ from copt.demos.options import ReadOptions
 from copt.demos.readers.columns import Columns, as_clock, numbers
 from copt.demos.readers.gather import gather
 from copt.demos.readers.roles import NAMES, assign_roles, plain_name, time_column
-from copt.demos.rows import FLAGS, Rows
+from copt.demos.rows import FLAGS, MissingColumns, Rows
 from copt.errors import InputError
 
 _OWN_CLOCK = re.compile(r"(.+?)s?[/_](?:t|times?|(?:time)?stamps?)|(?:t|times?|timestamps?)_(.+?)s?")
@@ -69,9 +69,13 @@ def read_unaligned(columns: Columns, options: ReadOptions) -> Rows | None:
             assign_roles(signals, options)
             return _aligned({name: signals[name] for name in columns if name in signals}, options)
     roles = assign_roles(columns, options)
-    if "time" not in roles or len(shape := columns.form(roles["time"][0])[0]) != 1:
+    if (
+        "time" not in roles
+        or not ("action" in roles or options.ignores_actions)
+        or len(shape := columns.form(roles["time"][0])[0]) != 1
+    ):
         return None
-    pair = [name for name in (roles["obs"][0], roles["action"][0]) if columns.form(name)[1].kind == "f"]
+    pair = [name for name in (roles["obs"][0], *roles.get("action", ())[:1]) if columns.form(name)[1].kind == "f"]
     filled = [_filled(numbers(columns[name], name)) for name in pair if columns.form(name)[0][:1] == shape]
     if not filled or np.logical_and.reduce(filled).mean() > 0.5:
         return None
@@ -91,10 +95,17 @@ def _aligned(signals: Mapping[str, Signal], options: ReadOptions) -> Rows:
     """A step is a command with the latest state at or before it. Further commands on the same state are dropped."""
     options = replace(options, time=None)
     roles = assign_roles(signals, options)
-    sampled = [*roles["obs"], *roles["action"], *roles.get("episode", ())]
+    if "action" not in roles and not options.ignores_actions:
+        raise MissingColumns(
+            f"Found no actions among: {', '.join(list(signals)[:30])}. Name the columns with --action (`action:` in "
+            "YAML), or learn without actions with --action none."
+        )
+    sampled = [*roles["obs"], *roles.get("action", ()), *roles.get("episode", ())]
     summed = [name for role in ("reward", "success", *FLAGS) for name in roles.get(role, ())]
     series = _on_one_clock({name: signals[name] for name in sampled + summed}, sampled)
-    states, commands = (max((series[name].times for name in roles[role]), key=len) for role in ("obs", "action"))
+    states, commands = (
+        max((series[name].times for name in roles.get(role, roles["obs"])), key=len) for role in ("obs", "action")
+    )
     latest = np.searchsorted(states, commands, side="right") - 1
     start = max(series[name].times[0] for name in sampled)
     times = commands[(np.diff(latest, prepend=-1) > 0) & (commands >= start)]
@@ -113,10 +124,11 @@ def _aligned(signals: Mapping[str, Signal], options: ReadOptions) -> Rows:
         Columns({name: table[name] for name in signals if name in table}), replace(options, step=None), by_episode=False
     )
     rows.time = times
-    rows.notes.append(
-        f"Aligned {len(states):,} states and {len(commands):,} commands by time into {len(times):,} steps: "
-        "each command goes with the latest state before it."
-    )
+    if "action" in roles:
+        rows.notes.append(
+            f"Aligned {len(states):,} states and {len(commands):,} commands by time into {len(times):,} steps: "
+            "each command goes with the latest state before it."
+        )
     return rows
 
 

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from functools import partial
 from math import prod
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,7 +12,7 @@ from zipfile import ZipFile
 import numpy as np
 import zarr
 
-from copt.demos.lazy import Stored
+from copt.demos.lazy import Stored, in_blocks
 from copt.demos.limits import check_depth, spend
 from copt.errors import InputError
 
@@ -34,8 +33,7 @@ def read_zarr(path: Path, archive: ZipFile | None, stack: ExitStack) -> Any:
             metadata = json.loads(file.read(_MOST_METADATA))
         if "shape" not in metadata:
             continue
-        load = partial(_load, store, "/".join(key.parent.parts), _VERSIONS[key.name], metadata)
-        array = Stored(tuple(metadata["shape"]), _dtype(metadata.get("data_type", metadata.get("dtype"))), load)
+        array = _stored(store, "/".join(key.parent.parts), _VERSIONS[key.name], metadata)
         if not key.parent.parts:
             return np.asarray(array)
         check_depth(len(key.parts))
@@ -57,12 +55,16 @@ def _dtype(name: Any) -> np.dtype:
     return np.dtype(name if is_number else str)
 
 
-def _load(store: Any, name: str, version: Any, metadata: dict[str, Any]) -> Any:
-    _check_codecs(metadata, name)
-    array = zarr.open_array(store, path=name, mode="r", zarr_format=version)
-    _check_codecs(array.metadata.to_dict(), name)  # zarr may resolve an odd name to another array
-    spend(prod(array.shards or array.chunks) * array.dtype.itemsize + 2**10 * array.nchunks)
-    return array[...]
+def _stored(store: Any, name: str, version: Any, metadata: dict[str, Any]) -> Stored:
+    def opened() -> Any:
+        _check_codecs(metadata, name)
+        array = zarr.open_array(store, path=name, mode="r", zarr_format=version)
+        _check_codecs(array.metadata.to_dict(), name)  # zarr may resolve an odd name to another array
+        spend(prod(array.shards or array.chunks) * array.dtype.itemsize + 2**10 * array.nchunks)
+        return array
+
+    dtype = _dtype(metadata.get("data_type", metadata.get("dtype")))
+    return Stored(tuple(metadata["shape"]), dtype, lambda: opened()[...], lambda axes: in_blocks(opened(), axes))
 
 
 def _check_codecs(metadata: dict[str, Any], name: str) -> None:
