@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict
 
-from copt.demos.dataset import Demos, Episode
-from copt.demos.marks import mark_checked
-from copt.envs import EnvSpec, make_env
-from copt.rollout.play import play
+from copt.demos.record import record_demos
+from copt.envs import EnvSpec
 
 SIDE, LIMIT = 16, 12
 SHAPES = {"front": (SIDE, SIDE, 3), "wrist": (3, SIDE, SIDE + 4), "depth": (SIDE, SIDE)}
@@ -93,7 +91,4 @@ def homing(rows):
 
 
 def demos_in(spec):
-    """Three episodes of `homing`, with their frames."""
-    spaces = make_env(spec).spaces
-    episodes = [Episode(each.obs, each.action, each.reward, frames=each.frames) for each in play(homing, spec, 3, 0)]
-    return mark_checked(Demos(episodes, parts=spaces.parts, images=spaces.images), spec)
+    return record_demos(homing, spec, 3)

@@ -28,6 +28,9 @@ def load_experiment(source: str | Path, overrides: Sequence[str] = ()) -> Experi
     data = _spelt_out(read_yaml(path), folder)
     if data.get("name") is None:
         data["name"] = path.stem
+    changed = {key_form(parse_override(override)[0][0]) for override in overrides}
+    if path != Path(source).expanduser() and changed & {"env", "demos", "method", "env_steps", "search", "stop"}:
+        data.pop("stop", None)  # a preset's target was chosen for its own task, method and budget
     experiment = overridden(data, overrides)
     experiment.code = experiment.code or _code_folder(experiment, [folder, Path.cwd()])
     return experiment

@@ -68,12 +68,17 @@ class Env(Section):
     """An environment and how it is observed."""
 
     id: Text
+    """`dm_control/DOMAIN-TASK`, `metaworld/TASK`, a Gymnasium id, or `module:factory` for your own."""
     name: Text | None = None
     """What results and `{task}` call it. Needed only where two environments have the same id."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for the task, for `gymnasium.make` or for the factory."""
     action_repeat: Count = 1
+    """The simulator steps that each action is held for."""
     obs_keys: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
+    """The parts of a Dict observation to use, in order. By default all."""
     max_episode_steps: Count | None = None
+    """The time limit. By default the environment's own, or 1,000 simulator steps."""
     success: Text | None = None
     """The `info` key that reports success. By default `success` or `is_success`, if present."""
     action_bounds: tuple[float | list[float], float | list[float]] | None = None
@@ -100,10 +105,15 @@ class Expert(Section):
     """Train on the true reward first, and record the demonstrations from the best seed's last policy."""
 
     env_steps: Count
+    """The expert's budget."""
     episodes: Episodes = 10
+    """How many demonstrations it records."""
     method: MethodName = "expert"
+    """A method that needs no demonstrations."""
     seeds: Seeds = Field(default_factory=lambda: [0])
+    """One expert is trained for each."""
     hyperparameters: Hyperparameters = Field(default_factory=dict)
+    """What differs from that method's defaults."""
 
 
 class DemoSource(Section):
@@ -111,7 +121,9 @@ class DemoSource(Section):
 
     model_config = ConfigDict(extra="allow")
     path: str | Annotated[list[str], Field(min_length=1)] | None = None
+    """A file, folder or glob, or a list of them that is joined in order. `{task}` stands for the task's name."""
     expert: Expert | None = None
+    """An expert to train and record, in place of a path."""
 
     @classmethod
     def from_shorthand(cls, value: Any) -> Any:
@@ -147,7 +159,7 @@ class DemoSource(Section):
     @property
     def ignores_actions(self) -> bool:
         """Whether `action: none` is set, which an expert's demonstrations take too."""
-        return [name.lower() for name in self.read_options().action or ()] == ["none"]
+        return self.read_options().ignores_actions
 
     def read_options(self) -> ReadOptions:
         try:
@@ -160,9 +172,13 @@ class TaskValues(Section):
     """One task's exceptions to the experiment's values."""
 
     env_steps: Whole | None = None
+    """This task's budget."""
     num_demos: Counts | None = None
+    """This task's number of demonstrations."""
     demos: DemoSource | None = None
+    """This task's demonstrations, in the same form as `demos`. `null` is the bundled expert."""
     init: str | None = None
+    """This task's policy to start from."""
 
     @field_validator("demos", mode="before")
     @classmethod
@@ -178,7 +194,9 @@ class Stop(Section):
     """End a run, as finished, once it is confirmed to be this good."""
 
     success_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of episodes that must succeed."""
     score: float | None = None
+    """The score to reach, where 1 is the demonstrations' return."""
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
@@ -191,27 +209,44 @@ class EvaluationSettings(Section):
     """How often and how thoroughly policies are evaluated."""
 
     every: Annotated[Count | None, Auto] = None
+    """Steps between evaluations. By default a tenth of the budget, and at least 1,000."""
     episodes: Episodes = 10
+    """Episodes in each evaluation."""
     runners: Annotated[Workers | None, Auto] = None
+    """Processes that evaluate while training goes on. By default as many as fit."""
 
 
 class Resources(Section):
     """What one trial takes. None means "choose to fit the machine"."""
 
     device: Annotated[Literal["auto", "cpu", "cuda"], Lowered] = "auto"
+    """Where to learn. `auto` takes a GPU if there is a usable one."""
     cpus: Annotated[Cores | None, Auto] = None
+    """The cores, and torch threads, of the trial's own process."""
     gpus: Annotated[Annotated[float, Field(ge=0)] | None, Auto] = None
+    """For each learner: 1, or a fraction to share a GPU."""
     gpu_memory_gb: Annotated[Positive | None, Auto] = None
+    """The memory that stacks are sized for. By default the local card's, else 16."""
     runners: Annotated[Workers | None, Auto] = None
+    """Separate processes that step environments."""
     envs_per_runner: Episodes = 1
+    """The environments that each runner steps for a run, and a vector environment's `num_envs`."""
     cpus_per_runner: Annotated[Cores | None, Auto] = None
+    """By default 1, or 0.5 where whole cores would not fit."""
     learners: Workers = 0
+    """Separate learning processes, which average their gradients. With 0, the trial's own process learns."""
     cpus_per_learner: Annotated[Cores | None, Auto] = None
+    """The cores of each separate learner."""
     compile: Annotated[bool | None, Auto] = None
+    """Whether to compile the updates. By default, where the run is long enough to gain."""
     max_concurrent: Annotated[Count | None, Auto] = None
+    """The most trials at once. By default as many as fit."""
     retries: Whole = 3
+    """How often a trial whose process died restarts from its last checkpoint."""
     wait_s: Annotated[Positive | None, Auto] = None
+    """How long to wait for nodes to join, instead of refusing a trial that does not fit."""
     stall_s: Positive = 900.0
+    """A trial that makes no progress for this long is restarted."""
 
     @model_validator(mode="after")
     def _consistent_gpus(self) -> Self:
@@ -226,8 +261,11 @@ class Checkpointing(Section):
     """Where and how often trials save their state."""
 
     path: str | None = None
+    """A folder or `s3://BUCKET/PREFIX`. By default `checkpoints` in the output folder."""
     every_s: Annotated[Annotated[float, Field(ge=0)] | None, Auto] = None
+    """Seconds between checkpoints. By default 60, or more if saving would take over 3% of the time."""
     keep: Whole = 2
+    """How many to keep for each trial. With 0 none is taken, which rules out resuming."""
     allow_changed_env: bool = Field(default=False, exclude=True)
     """Resume although the environment behaves differently. It is not stored, so it holds for one command."""
 
@@ -253,26 +291,45 @@ class Experiment(Section):
     """An experiment file after its overrides."""
 
     name: Text = "experiment"
+    """The name in MLflow and in reports. By default the file's name."""
     env: Annotated[list[Env], Field(min_length=1), BeforeValidator(listed)]
+    """An environment's id or a mapping with its options. A list trains on each."""
     demos: DemoSource = DemoSource()
+    """A path, a list of paths, or a mapping. By default the task's bundled expert."""
     num_demos: Counts | None = None
+    """Train on the first so many episodes and hold out the rest. A list tries each number."""
     method: Annotated[list[MethodName], Field(min_length=1), BeforeValidator(listed), AfterValidator(distinct)] = Field(
         default_factory=lambda: ["copt-ail"]
     )
+    """A method's name, or `module:Class` for your own. A list tries each."""
     seeds: Seeds = Field(default_factory=lambda: [0])
+    """One seed, a list, or a range such as `0..63`."""
     env_steps: Whole = default_env_steps(1)
+    """Each run's budget of simulator steps. By default at least 1,000 for each of `resources.envs_per_runner`."""
     pretrain_steps: Whole | None = None
+    """The updates that cloning takes. By default the method's own number."""
     init: str | None = None
+    """A saved policy's folder to start from. It may hold `{task}`."""
     stop: Stop | None = None
+    """End a run early, once it is confirmed to be good enough."""
     hyperparameters: Hyperparameters = Field(default_factory=dict)
+    """Values for every method that has them, or under a method's name for it alone."""
     tasks: dict[str, TaskValues] = Field(default_factory=dict)
+    """Exceptions for single tasks, under each task's name."""
     search: Search | None = None
+    """A search over hyperparameters."""
     stack: Annotated[bool | Count | None, Auto] = None
+    """Whether similar runs train as one model, or the most runs in one. By default only on a GPU."""
     evaluation: EvaluationSettings = EvaluationSettings()
+    """How often and how thoroughly policies are evaluated."""
     resources: Resources = Resources()
+    """What each trial takes. By default the machine is divided among the trials."""
     checkpoints: Checkpointing = Checkpointing()
+    """Where and how often trials save their state."""
     report: bool = True
+    """Whether to end with a report and videos."""
     video: bool = True
+    """Whether that ending includes the videos."""
     code: str | None = None
     """The folder that holds the user's own modules."""
 

@@ -1,16 +1,19 @@
 """From an experiment to trials and their resources, on clusters that are only described."""
 
+from dataclasses import asdict
+
 import pytest
+from camera_tasks import demos_in, seen
 
 from copt.demos.experts import TASKS
 from copt.envs import EnvSpec, make_env
 from copt.errors import InputError
 from copt.rllib import Imitation
-from copt.spaces import Spaces
+from copt.spaces import Part, Spaces
 from copt_service.experiment import Resources, load_experiment, overridden
 from copt_service.tuning.plan import check_methods, expert_experiments, first_drafts, pack
 from copt_service.tuning.resources import GIB, Cluster, Layout, fits
-from copt_service.tuning.tasks import Prepared
+from copt_service.tuning.tasks import Prepared, prepare
 from copt_service.tuning.trial import TrialConfig, algorithm_config
 from copt_service.yaml_input import presets
 
@@ -49,6 +52,43 @@ def test_no_two_runs_or_tasks_share_a_file_name():
     assert len({name.casefold() for name in runs}) == 2 * len(names) and max(len(name.encode()) for name in runs) < 200
     assert {"arm-copt-ail-seed0", "arm-copt-ail-seed0-2", "机械臂-ail-seed0", "рука-ail-seed0"} <= set(runs)
     assert len({task.stem.casefold() for task in experiment.each_task()}) == len(names)
+
+
+def camera_trials(cluster, *overrides, side=64):
+    experiment = overridden({"env": "a", "env_steps": 100_000}, overrides)
+    spaces = Spaces(obs_dim=0, images=(Part(shape=(side, side, 3), dtype="uint8"),), low=(-1.0,), high=(1.0,))
+    tasks = [Prepared(task, spaces, False, episodes=10) for task in experiment.each_task()]
+    return pack(experiment, first_drafts(experiment, tasks, "cpu"), cluster)
+
+
+def test_camera_runs_reserve_their_frames_so_that_a_node_takes_no_more_than_it_holds():
+    cluster = Cluster([{"CPU": 8, "memory": 5 * GIB}])
+    layout = camera_trials(cluster, "seeds=0,1,2,3,4,5,6,7")[0].layout
+    assert layout.memory > 100_000 * 64 * 64 * 3 and layout.cpus > 1
+    assert fits(2 * layout.bundles(), cluster.nodes) and not fits(
+        3 * [{"CPU": 1, "memory": layout.memory}], cluster.nodes
+    )
+    assert not plan(cluster)[0].layout.memory
+    with pytest.raises(InputError, match="make the images smaller"):
+        camera_trials(cluster, "hyperparameters.replay_size=100000", side=224)
+
+
+def test_the_keys_for_cameras_and_actions_reach_the_task():
+    given = ["env=dm_control/walker-walk", "env.pixels=true", "env.policy_keys=pixels,velocity", "demos.action=none"]
+    [task] = overridden({}, given).each_task()
+    assert task.spec == EnvSpec("dm_control/walker-walk", pixels=True, policy_keys=("pixels", "velocity"))
+    assert task.demos.ignores_actions
+    with pytest.raises(InputError, match="there is no path"):
+        overridden({"env": "a"}, ["demos.action=torque"])
+
+
+def test_an_experts_recordings_lose_their_actions_under_action_none():
+    [task] = overridden(
+        {"env": asdict(seen()), "demos": {"action": "none", "expert": {"env_steps": 9}}}, []
+    ).each_task()
+    prepared = prepare(task, needs_demos=True)
+    prepared.adopt(demos_in(task.spec))
+    assert not prepared.demos.has_actions and prepared.demos.episodes.frames is not None
 
 
 def test_hyperparameters_suit_the_number_of_environments():

@@ -9,6 +9,7 @@ from typing import Any
 from copt.core.policy import Policy
 from copt.demos.check import prepare_demos
 from copt.demos.dataset import TERMINATED, Demos
+from copt.demos.marks import mark_checked
 from copt.envs import make_env
 from copt.envs.probes import hints_at_success
 from copt.envs.states import can_set_state
@@ -56,6 +57,8 @@ class Prepared:
 
     def adopt(self, demos: Demos) -> None:
         """Take these as the task's demonstrations."""
+        if demos.has_actions and self.task.demos.ignores_actions:  # an expert's, since a file's were never read
+            demos = mark_checked(demos.without_actions(), self.task.spec)
         self.demos, self.episodes = demos, len(demos.episodes)
         self.expert_return, self.digest = demos.mean_return, demos.digest()
         self.has_states &= demos.episodes.state is not None
