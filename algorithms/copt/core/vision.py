@@ -4,11 +4,33 @@ import torch
 from torch import Tensor, nn
 
 from copt.core.architecture import Architecture
-from copt.core.layers import Conv, Dense, Norm, Standardiser, mlp, relu
+from copt.core.layers import Conv, Standardiser, mlp, relu
 from copt.spaces import Part
 
 CELLS = 24
 """The first convolution's patches are as large as it takes to have no more than this many along a side."""
+FREQUENCIES = 6
+
+
+class Waves(nn.Module):
+    """The lowest frequencies of a discrete cosine transform: [N, H, W, C] -> [N, count, C].
+
+    Unlike pooled cells, they change smoothly as something moves across the image, also by less than a pixel.
+    """
+
+    down: Tensor
+    across: Tensor
+
+    def __init__(self, height: int, width: int, frequencies: int) -> None:
+        super().__init__()
+        for name, side in ("down", height), ("across", width):
+            angles = torch.arange(min(frequencies, side))[:, None] * (torch.arange(side) + 0.5) * (torch.pi / side)
+            self.register_buffer(name, angles.cos() * (2 / side) ** 0.5, persistent=False)
+        self.count = len(self.down) * len(self.across)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = (self.down @ x.flatten(2)).unflatten(-1, x.shape[2:])
+        return (self.across @ rows).flatten(1, 2)
 
 
 class Camera(nn.Module):
@@ -20,16 +42,9 @@ class Camera(nn.Module):
         *sides, channels = self.shape
         width, features = architecture.camera_width, architecture.camera_features
         patch = min(max(min(4, min(sides) // 8), -(-max(sides) // CELLS)), min(sides))
-        self.convolutions = nn.Sequential(
-            *(Conv(runs, channels, width, patch, patch), relu()),
-            *(Conv(runs, width, 2 * width, 3, 2), relu()),
-            *(Conv(runs, 2 * width, 2 * width, 3, 2), relu()),
-        )
-        rows, columns = (-(-(side // patch) // 4) for side in sides)
-        hidden = 8 * width
-        self.summary = nn.Sequential(
-            Dense(runs, rows * columns * 2 * width, hidden), Norm(hidden), relu(), Dense(runs, hidden, features)
-        )
+        self.convolutions = nn.Sequential(Conv(runs, channels, width, patch, patch), relu())
+        self.waves, hidden = Waves(sides[0] // patch, sides[1] // patch, FREQUENCIES), 8 * width
+        self.summary = nn.Sequential(*mlp(runs, self.waves.count * width, hidden, features, normed=1))
         self.background = nn.Parameter(torch.zeros(runs, 1, image.width))
         self.gain = nn.Parameter(torch.full((runs, 1, 1), 1 / 64))
         self.inputs = Standardiser(runs, features * len(architecture.lags))
@@ -44,8 +59,8 @@ class Camera(nn.Module):
         """[runs, N, pixels] -> [runs, N, features]."""
         runs = centred.shape[0]
         x = centred.unflatten(-1, self.shape).permute(1, 2, 3, 0, 4).flatten(-2).permute(0, 3, 1, 2)
-        x = self.convolutions(x).permute(0, 2, 3, 1).unflatten(-1, (runs, -1))
-        return self.summary(x.permute(3, 0, 1, 2, 4).flatten(2))
+        x = self.waves(self.convolutions(x).permute(0, 2, 3, 1)).unflatten(-1, (runs, -1))
+        return self.summary(x.permute(2, 0, 1, 3).flatten(2))
 
     def describe(self, embeddings: Tensor, *, fit: bool = False) -> Tensor:
         """Embeddings at each lag [runs, N, lags, features] -> [runs, N, sight]."""

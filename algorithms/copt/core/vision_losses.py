@@ -2,25 +2,17 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d
 
 from copt.core.architecture import Architecture
 from copt.core.layers import Dense, Standardiser, mlp
 from copt.core.steps import Context
-from copt.core.vision import Camera
+from copt.core.vision import Waves
+from copt.spaces import Part
 
-SKETCH_SIDE = 32
-"""Images are reconstructed at about this size."""
+SKETCH_FREQUENCIES = 6
 BACKGROUND_RATE = 0.02
-IMAGE, CLONE, STATE, INVERSE, MOTION, SMOOTH, INERTIA = 1.0, 1.0, 5.0, 1.0, 0.3, 0.1, 0.1
+IMAGE, CLONE, STATE, INVERSE, MOTION, SMOOTH, INERTIA = 5.0, 1.0, 5.0, 1.0, 0.3, 0.1, 0.1
 """The weights of the loss's terms."""
-
-
-def _sketch(camera: Camera, centred: Tensor) -> Tensor:
-    """[runs, N, pixels] at a lower resolution."""
-    pool = min(max(1, round(max(camera.shape[:2]) / SKETCH_SIDE)), *camera.shape[:2])
-    images = centred.reshape(-1, *camera.shape).permute(0, 3, 1, 2)
-    return avg_pool2d(images, pool).permute(0, 2, 3, 1).reshape(*centred.shape[:2], -1)
 
 
 def shifted(images: Tensor, shape: tuple[int, int, int], offsets: Tensor) -> Tensor:
@@ -34,6 +26,22 @@ def shifted(images: Tensor, shape: tuple[int, int, int], offsets: Tensor) -> Ten
     return images.unflatten(-1, (-1, channels)).gather(2, index[..., None].expand(-1, -1, -1, channels)).flatten(2)
 
 
+class Sketch(nn.Module):
+    """Draws the coarse outlines of a camera's image from its embedding."""
+
+    def __init__(self, runs: int, image: Part, features: int, hidden: int) -> None:
+        super().__init__()
+        self.shape = image.image_shape
+        self.waves = Waves(*self.shape[:2], SKETCH_FREQUENCIES)
+        self.layers = nn.Sequential(*mlp(runs, features, hidden, self.waves.count * self.shape[2]))
+
+    def forward(self, embedding: Tensor, centred: Tensor) -> Tensor:
+        """The root of each image's squared error, as a share of how much the images vary."""
+        target = self.waves(centred.reshape(-1, *self.shape)).reshape(*centred.shape[:2], -1)
+        target = target / (target.square().mean((1, 2), keepdim=True) + 1e-6).sqrt()
+        return ((self.layers(embedding) - target).square().mean(-1) + 1e-6).sqrt().mean(-1)
+
+
 class VisionLosses(nn.Module):
     """The small networks that read a camera's description in training, and are then left behind.
 
@@ -45,8 +53,7 @@ class VisionLosses(nn.Module):
         super().__init__()
         self.architecture, spaces = architecture, architecture.spaces
         hidden, features, cameras = 8 * architecture.camera_width, architecture.camera_features, len(spaces.images)
-        sizes = [_sketch(Camera(1, image, architecture), torch.zeros(1, 1, image.width)) for image in spaces.images]
-        self.decoders = nn.ModuleList(nn.Sequential(*mlp(runs, features, hidden, size.numel())) for size in sizes)
+        self.sketches = nn.ModuleList(Sketch(runs, image, features, hidden) for image in spaces.images)
         unread = set(architecture.columns_of([*spaces.hidden, *architecture.missing]))
         private = [column for column in architecture.columns_of(spaces.hidden) if column < spaces.obs_dim]
         known = [column for column in range(spaces.obs_dim) if column not in unread]
@@ -77,7 +84,7 @@ class VisionLosses(nn.Module):
         offsets = (2 * rng.uniform(shown + seen, 1, 2) - 1).expand(-1, -1, frames.shape[2], -1).flatten(1, 2)
 
         loss, embedded = 0, []
-        for camera, decoder, images in zip(vision.cameras, self.decoders, vision.images(frames), strict=True):
+        for camera, sketch, images in zip(vision.cameras, self.sketches, vision.images(frames), strict=True):
             newest = camera.centred(images[:, :, 0])
             with torch.no_grad():
                 camera.background += BACKGROUND_RATE * newest.mean(1, keepdim=True) / camera.gain
@@ -88,9 +95,7 @@ class VisionLosses(nn.Module):
             if shift:
                 images = shifted(images, camera.shape, (offsets * shift * camera.shape[0]).round().long())
             embedded.append(camera.embed(camera.centred(images)).unflatten(1, frames.shape[1:3]))
-            sketch = _sketch(camera, newest)
-            error = (decoder(embedded[-1][:, :, 0]) - sketch).square().mean((1, 2))
-            loss = loss + IMAGE * error
+            loss = loss + IMAGE * sketch(embedded[-1][:, :, 0], newest)
         embeddings = torch.cat(embedded, -1)
         sights = vision.describe(embeddings[:, :, : len(architecture.lags)], fit=True)
 
