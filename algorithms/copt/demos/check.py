@@ -104,8 +104,9 @@ def check_demos(
             raise InputError("`image_repairs` repairs frames, but no frames are read. Remove it.")
         if sources:
             demos = load_frames(demos, sources, env.spaces.images, repairs)
-        elif env.env_spec.renders and demos.obs_dim:  # its frames may be rendered, once its states have passed
-            judged = stack.enter_context(closing(make_env(without_camera(env.env_spec))))
+        if env.env_spec.renders and demos.obs_dim:  # a dm_control task's state says more than its frames
+            plain = stack.enter_context(closing(make_env(without_camera(env.env_spec))))
+            judged = plain if not sources or Fit(demos, plain, options, sources).report.ok else env
         report = _Check(demos, judged, options, sources, replay=replay).report
         if report.ok:
             _complete(report, env, sources, repairs)
@@ -170,9 +171,10 @@ class _Check:
         return self.report.demos.episodes
 
     def _replay(self) -> None:
+        if self.obstacle:
+            return
         if not self.report.demos.has_actions or not self.env.spaces.obs_dim:
             self.obstacle = f"the recordings have {'only images' if self.report.demos.has_actions else 'no actions'}"
-        if self.obstacle:
             if (state := self.episodes.state) is not None:
                 self._keep_states(can_set_state(self.env) and state.shape[1] == len(get_state(self.env)))
             return

@@ -212,6 +212,8 @@ class Demos:
     """Where the frames of `images` are, until they are loaded. Not stored."""
     unread: tuple[Part, ...]
     """If no actions were found, the file's columns that might be the actions under another name. Not stored."""
+    former_parts: tuple[Part, ...]
+    """The `parts` from before `column_order` moved their columns. They still say what was recorded. Not stored."""
     checked: str | None = field(default=None, init=False)
     """Identifies the environment whose check these very episodes have passed. `dataclasses.replace` clears it."""
 
@@ -228,11 +230,13 @@ class Demos:
         missing: Sequence[str] = (),
         reels: Sequence[Reel] = (),
         unread: Sequence[Part] = (),
+        former_parts: Sequence[Part] = (),
     ) -> None:
         packed = episodes if isinstance(episodes, Episodes) else Episodes.join(episodes)
         vars(self).update(episodes=packed, format=format, action_repeat=action_repeat, notes=tuple(notes))
         vars(self).update(parts=tuple(parts), ordered=ordered, images=tuple(images), doubts=tuple(doubts))
         vars(self).update(missing=tuple(missing), reels=tuple(reels), unread=tuple(unread))
+        vars(self).update(former_parts=tuple(former_parts))
         if packed.frames is not None and (width := packed.frames.shape[1]) != sum(part.width for part in self.images):
             raise InputError(f"The frames have {width:,} values a row, so `images` must list parts of that total size.")
 

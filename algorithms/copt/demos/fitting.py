@@ -66,7 +66,7 @@ class Fit:
             self.conversion = Conversion.of(self.options, self.env.spaces)
             self.report.change(obs=self.conversion.observations(obs))
             self.report.demos = replace(self.report.demos, parts=list(held))
-            if unused := ", ".join(name for name in match.unused if name not in [part.name for part in self.sources]):
+            if unused := ", ".join(match.unused):
                 self.report.notice(f"These parts of the file are not observed, and were left out: {unused}.")
             self.report.checked.append("names and shapes" if self.match.by_name else "shapes")
         width = len(self.conversion.low)
@@ -101,6 +101,11 @@ class Fit:
         try:
             return match(wanted)
         except Mismatch:
+            with suppress(Mismatch):
+                named = match_parts(demos.former_parts, sum(part.width for part in demos.former_parts), wanted)
+                held = [part for part, at in zip(wanted, named.columns, strict=True) if len(at)]
+                columns = dict(zip(held, match(held).columns, strict=True))
+                return Match([columns.get(part, np.arange(0)) for part in wanted], by_name=False)
             if spec.obs_keys:
                 with suppress(InputError, Mismatch), closing(make_env(replace(spec, obs_keys=None))) as whole:
                     columns = dict(zip(whole.spaces.parts, match(whole.spaces.parts).columns, strict=True))

@@ -39,7 +39,9 @@ def match_images(demos: Demos, wanted: Sequence[Part], options: ReadOptions) -> 
             )
         return [_named(name, own) for name in options.images]
     found = [_namesake(part, own) for part in wanted]
-    spare = [part for part in own if part not in found and (part in demos.images or not part.path)]
+    spare = [
+        part for part in own if part not in found and (part in demos.images or len(part.shape) > 2 or not part.path)
+    ]
     if len(wanted) == len(spare) == 1 and None in found:
         return spare
     if None in found and spare:
@@ -119,7 +121,10 @@ def load_frames(
                 scale = _scale(frame for _, frame in islice(_frames(demos, source, reel), _SCALE_FRAMES))
                 for row, frame in _frames(demos, source, reel):
                     out[row] = repaired(fitted(_bytes(frame, scale, source), part.image_shape), asked).ravel()
-    return replace(demos, episodes=replace(episodes, frames=frames, frame_ids=None), images=wanted, reels=())
+    moved = [source.name for source in sources if source not in demos.images]  # small ones were read as vectors
+    obs = episodes.obs[:, :0].copy() if moved and not demos.parts else episodes.obs
+    loaded = replace(demos, episodes=replace(episodes, obs=obs, frames=frames, frame_ids=None), images=wanted, reels=())
+    return replace(loaded, missing=[*demos.missing, *moved]).as_recorded() if moved else loaded
 
 
 def as_vectors(demos: Demos, wanted: Sequence[Part]) -> Demos:

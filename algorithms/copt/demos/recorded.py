@@ -59,7 +59,8 @@ def completed(demos: Demos, spaces: Spaces) -> Demos:
     missing = [part.name for part in (spaces.parts if filmed else spaces.all_parts) if part not in held]
     episodes = replace(episodes, obs=obs, frames=episodes.frames if filmed else None, frame_ids=None)
     images = spaces.images if filmed else ()
-    return replace(demos, episodes=episodes, parts=spaces.parts, images=images, missing=missing, reels=(), unread=())
+    demos = replace(demos, reels=(), unread=(), former_parts=())
+    return replace(demos, episodes=episodes, parts=spaces.parts, images=images, missing=missing)
 
 
 def without_camera(spec: EnvSpec) -> EnvSpec:

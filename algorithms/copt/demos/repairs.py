@@ -20,7 +20,8 @@ def repair(demos: Demos, options: ReadOptions) -> Demos:
         order = np.array(options.column_order, np.int64)
         if not len(order) or order.min() < 0 or order.max() >= demos.obs_dim:
             raise InputError(f"column_order must name columns from 0 to {demos.obs_dim - 1}.")
-        episodes, demos = replace(episodes, obs=episodes.obs.take(order, axis=1)), replace(demos, parts=())
+        episodes = replace(episodes, obs=episodes.obs.take(order, axis=1))
+        demos = replace(demos, parts=(), former_parts=demos.parts)
     if options.action_offset:
         episodes = shift_actions(episodes, options.action_offset)
     return replace(demos, episodes=episodes, action_repeat=options.action_repeat or demos.action_repeat)

@@ -70,6 +70,13 @@ class Views:
     def _beats(self, better: float, worse: float, camera: int) -> bool:
         return bool(better < CLEARLY_BETTER * worse and worse > 2 * self._usual[camera] + NOISE)
 
+    def _background_differs(self, camera: int, contrast: float) -> bool:
+        """Each pixel's median leaves out what moves, which can hide another view where starts vary widely."""
+        ours, theirs = self._small[camera], self._own_small[camera]
+        samples = [ours, *(theirs[at : at + len(ours)] for at in range(0, len(theirs) - len(ours) + 1, len(ours)))]
+        found, *by_chance = (np.abs(np.median(each, axis=0) - np.median(theirs, axis=0)).mean() for each in samples)
+        return bool(found > max(by_chance, default=np.inf) + NOISE + UNLIKE / 2 * contrast)
+
     def judge(self, sources: Sequence[Part], repairs: Sequence[Sequence[str]]) -> None:
         """Add the findings to the report. `sources` and `repairs` say how the frames were loaded."""
         cameras, report = range(len(self.images)), self.report
@@ -97,19 +104,19 @@ class Views:
                     f"recorded one, or go on with {option('tolerate', 'frames')}.",
                 )
             elif fit:
-                found.append(f"{name.capitalize()} are {' and '.join(_READINGS[fit])}.")
-            elif excess > UNLIKE:
+                found.append(f"{name.capitalize()} are {_spelled(_READINGS[fit], 'and')}.")
+            elif excess > UNLIKE or self._background_differs(j, contrast):
                 report.doubt(f"{unlike}. They may have other lighting or another view, or start later in an episode.")
             else:
                 report.checked.append(f"the view in {name}")
-                hidden = [k for k in (1, 2, 3) if differences[k] < 1.2 * differences[0] + 0.1]
+                hidden = [k for k in (1, 2, 3) if not self._beats(differences[0], differences[k], j)]
                 if faults := [_READINGS[k][0] for k in hidden if _READINGS[k] != ("bgr",) or part.image_shape[2] == 3]:
-                    report.unchecked.append(f"whether {name} are {' or '.join(faults)}, which would look alike")
+                    report.unchecked.append(f"whether {name} are {_spelled(faults, 'or')}, which would look alike")
             prefix = f"{part.name}=" * (len(self.images) > 1)
             entries += [prefix + repair for repair in sorted(set(repairs[j]) ^ set(_READINGS[fit]))]
         if found:
             repair = f"Set {option('image_repairs', ','.join(entries))}." if entries else "Remove `image_repairs`."
-            report.problem("frames", " ".join([*found, repair]).replace("are upside_down", "are upside down"))
+            report.problem("frames", " ".join([*found, repair]))
 
     def draw(self) -> Path:
         """Save a picture with two rows for each camera: recorded frames, and under each the simulator's match."""
@@ -128,6 +135,10 @@ class Views:
         path = cache_dir("checks") / f"frames-{hashlib.sha256(picture.tobytes()).hexdigest()[:12]}.png"
         picture.save(path)
         return path
+
+
+def _spelled(repairs: Sequence[str], joint: str) -> str:
+    return f" {joint} ".join(repairs).replace("_", " ").replace("bgr", "in BGR order")
 
 
 def _starts(env: FlatEnv) -> tuple[np.ndarray, np.ndarray]:

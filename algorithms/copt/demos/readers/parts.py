@@ -55,9 +55,7 @@ def without_images(
                 text.append(name)
     unread = [name for name in roles["obs"] if name in (*images, *text) and not _is_named(name, options)]
     unread = unread if len(unread) < len(roles["obs"]) else [name for name in unread if name in text and images]
-    frames = [
-        name for name, part in images.items() if part.is_image or (part.width > MAX_WIDTH and len(part.shape) in (2, 3))
-    ]
+    frames = [name for name, part in images.items() if _is_only_an_image(part)]
     if len(obs := [name for name in roles["obs"] if name not in (*unread, *frames)]) < len(roles["obs"]):
         following = next_columns(obs, {name: plain_name(name) for name in columns}) if not options.next_obs else []
         following = following or [name for name in roles.get("next_obs", ()) if not leading_axes(columns, name)]
@@ -68,6 +66,11 @@ def without_images(
     if not obs and not images:
         raise NoDemos("The observation holds only text. Choose other columns with --obs.")
     return roles, {name: part for name, part in images.items() if name not in obs}
+
+
+def _is_only_an_image(part: Part) -> bool:
+    is_large = part.width > MAX_WIDTH and len(part.shape) in (2, 3)
+    return part.is_image or is_large or (len(part.shape) == 3 and part.image_shape[2] == 3)
 
 
 def _is_named(name: str, options: ReadOptions) -> bool:
