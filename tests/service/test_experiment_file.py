@@ -183,3 +183,15 @@ def test_a_misspelt_preset_gets_a_suggestion():
     assert "quickstart" in presets()
     with pytest.raises(InputError, match="Did you mean 'quickstart'"):
         load_experiment("quikstart")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stop"),
+    [
+        (["seeds=0..4"], {"score": 0.95}),
+        (["stop.success_rate=0.5"], {"success_rate": 0.5}),
+        *(([change], None) for change in ("demos=no-rewards.npz", "env.max_episode_steps=9", "env_steps=90000")),
+    ],
+)
+def test_a_presets_target_holds_only_for_its_own_task_and_budget(overrides, stop):
+    assert load_experiment("quickstart", overrides).stop_rule == stop

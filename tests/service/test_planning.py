@@ -11,7 +11,7 @@ from copt.errors import InputError
 from copt.rllib import Imitation
 from copt.spaces import Part, Spaces
 from copt_service.experiment import Resources, load_experiment, overridden
-from copt_service.tuning.plan import check_methods, expert_experiments, first_drafts, pack
+from copt_service.tuning.plan import check_methods, expert_experiments, first_drafts, pack, prepare_tasks
 from copt_service.tuning.resources import GIB, Cluster, Layout, fits
 from copt_service.tuning.tasks import Prepared, prepare
 from copt_service.tuning.trial import TrialConfig, algorithm_config
@@ -198,3 +198,15 @@ def test_every_preset_can_be_planned_and_knows_where_its_demonstrations_come_fro
     with_files = load_experiment(name, ["demos=/data/{task}.npz"])
     assert all(task.demos.path == f"/data/{task.name}.npz" for task in with_files.each_task())
     assert not expert_experiments(with_files)
+
+
+def test_targets_are_checked_for_recordings_without_actions_or_without_vectors(tmp_path):
+    def check(spec, demos, **keys):
+        demos.save(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.npz")
+        env = {key: value for key, value in asdict(spec).items() if value}
+        prepare_tasks(overridden({"env": env, "demos": str(path), **keys}, []))
+
+    check(seen(parts=["position"]), demos_in(seen(parts=["position"])).without_actions(), stop={"score": 0.9})
+    search = {"space": {"gamma": [0.9, 0.99]}, "metric": "end_distance"}
+    with pytest.raises(InputError, match="parts that are not images"):
+        check(seen(parts=["front"]), demos_in(seen(parts=["front"])), search=search)

@@ -2,3 +2,4 @@
 env: dm_control/cartpole-swingup
 method: copt-ail
 env_steps: 50_000
+stop: {score: 0.95}

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from copt.envs import reports_success
+from copt.envs import make_env, reports_success
+from copt.envs.probes import probe_actions
 from copt.errors import InputError
 from copt.rollout.play import play
 from copt.scores import LENGTH_TOLERANCE
@@ -23,6 +24,9 @@ def check_targets(experiment: Experiment, task: Prepared, *, imitates: bool) -> 
         )
     if metric in ("end_distance", "state_distance") and not imitates:
         raise InputError(f"search.metric={metric} needs methods that learn from demonstrations. Use another metric.")
+    recorded = set(task.spaces.columns) - set(task.demos.missing if task.demos else ())
+    if metric in ("end_distance", "state_distance") and not recorded:
+        raise InputError(f"search.metric={metric} needs recorded parts that are not images. Use another metric.")
     if stop.score is not None and (reason := _why_no_score(task, imitates)):
         raise InputError(f"stop.score needs a score, but {name} has none: {reason}. Use stop.success_rate, or no stop.")
 
@@ -35,7 +39,10 @@ def _why_no_score(task: Prepared, imitates: bool) -> str | None:
     if not task.expert_return:
         return "the demonstrations' return is unknown or zero"
     facts, first = task.facts(), task.demos.episodes.action[:1]
-    [episode] = play(lambda obs: np.repeat(first, len(obs), axis=0), task.task.spec, 1, 0)
+    if not task.demos.has_actions:
+        with make_env(task.task.spec) as env:
+            first = probe_actions(env, 0, 1)
+    [episode] = play(lambda obs: np.repeat(first, len(obs), axis=0), task.task.spec, 1, 0, frames=False)
     recorded, played = facts["expert_steps"], len(episode.reward)
     cut_short = not facts["expert_ended"] and played > LENGTH_TOLERANCE * recorded
     too_long = not episode.terminated and recorded > LENGTH_TOLERANCE * played
