@@ -257,7 +257,7 @@ class Demos:
         kept = np.array([part.name not in self.missing for part in self.parts], bool)
         obs = self.episodes.obs[:, np.repeat(kept, [part.width for part in self.parts])]
         parts = [part for part in self.parts if part.name not in self.missing]
-        return replace(self, episodes=replace(self.episodes, obs=obs), parts=parts, missing=())
+        return replace(self, episodes=replace(self.episodes, obs=obs), parts=tuple(parts), missing=())
 
     def __deepcopy__(self, memo: object) -> "Demos":
         return self  # frozen, possibly gigabytes, and RLlib copies the config that holds it

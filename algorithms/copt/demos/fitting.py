@@ -60,12 +60,13 @@ class Fit:
             self.report.problem(
                 "shape",
                 f"{mismatch} Check that {self.name} is the right environment, or list the file's columns in its "
-                f"order with {option('obs', 'NAMES')}{', or choose its parts with `env.obs_keys`' * several}.",
+                f"order with {option('obs', 'NAMES')} or {option('column_order', 'NUMBERS')}"
+                f"{', or choose its parts with `env.obs_keys`' * several}.",
             )
         else:
             self.conversion = Conversion.of(self.options, self.env.spaces)
             self.report.change(obs=self.conversion.observations(obs))
-            self.report.demos = replace(self.report.demos, parts=list(held))
+            self.report.demos = replace(self.report.demos, parts=tuple(held))
             if unused := ", ".join(match.unused):
                 self.report.notice(f"These parts of the file are not observed, and were left out: {unused}.")
             self.report.checked.append("names and shapes" if self.match.by_name else "shapes")

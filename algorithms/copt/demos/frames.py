@@ -124,7 +124,7 @@ def load_frames(
     moved = [source.name for source in sources if source not in demos.images]  # small ones were read as vectors
     obs = episodes.obs[:, :0].copy() if moved and not demos.parts else episodes.obs
     loaded = replace(demos, episodes=replace(episodes, obs=obs, frames=frames, frame_ids=None), images=wanted, reels=())
-    return replace(loaded, missing=[*demos.missing, *moved]).as_recorded() if moved else loaded
+    return replace(loaded, missing=(*demos.missing, *moved)).as_recorded() if moved else loaded
 
 
 def as_vectors(demos: Demos, wanted: Sequence[Part]) -> Demos:
@@ -208,7 +208,7 @@ def fitted(frame: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
     if frame.shape == shape:
         return frame
     planes = [frame] if frame.shape[2] == 3 else list(np.moveaxis(frame, 2, 0))
-    images = [Image.fromarray(plane).resize((width, height), Image.Resampling.BOX) for plane in planes]
+    images: list[Any] = [Image.fromarray(plane).resize((width, height), Image.Resampling.BOX) for plane in planes]
     return np.dstack([images[0].convert("RGB" if channels == 3 else "L")] if len(images) == 1 else images)
 
 

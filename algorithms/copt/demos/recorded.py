@@ -60,7 +60,7 @@ def completed(demos: Demos, spaces: Spaces) -> Demos:
     episodes = replace(episodes, obs=obs, frames=episodes.frames if filmed else None, frame_ids=None)
     images = spaces.images if filmed else ()
     demos = replace(demos, reels=(), unread=(), former_parts=())
-    return replace(demos, episodes=episodes, parts=spaces.parts, images=images, missing=missing)
+    return replace(demos, episodes=episodes, parts=spaces.parts, images=images, missing=tuple(missing))
 
 
 def without_camera(spec: EnvSpec) -> EnvSpec:

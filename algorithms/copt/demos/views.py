@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -30,6 +30,26 @@ UNLIKE, OTHER_VIEW = 0.3, 0.6
 NOISE = 2.0
 """The difference that compression and resizing account for, out of 255."""
 _READINGS = [chosen for count in range(len(REPAIRS) + 1) for chosen in combinations(REPAIRS, count)]
+
+
+class _Differences(NamedTuple):
+    """How far recorded frames lie from the simulator's, out of 255."""
+
+    found: np.ndarray
+    """For each of `_READINGS`, of which the first makes no repair."""
+    usual: float
+    """Among the simulator's own frames."""
+
+    def beats(self, better: float, worse: float) -> bool:
+        return bool(better < CLEARLY_BETTER * worse and worse > 2 * self.usual + NOISE)
+
+    def rules_out(self, reading: int) -> bool:
+        return self.beats(self.found[0], self.found[reading])
+
+    def fit(self) -> int:
+        """Of the readings that fit about equally well, the one with the fewest repairs, if it is clearly needed."""
+        best = int(np.argmax(self.found <= 1.2 * self.found.min() + 0.1))
+        return best * self.beats(self.found[best], self.found[0])
 
 
 class Views:
@@ -58,65 +78,68 @@ class Views:
             among_own = _nearest(theirs, theirs, NEIGHBOURS + 1) & (~np.eye(len(own), dtype=bool) | (len(own) == 1))
         self._recorded, self._own = (self._by_camera(frames, env) for frames in (episodes.frames[rows], own))
         self._small, self._own_small = (list(map(_thumbnails, each)) for each in (self._recorded, self._own))
-        self._usual = [np.median(_differences(small, small, among_own).min(1)) for small in self._own_small]
+        self._among_own = among_own
 
     def _by_camera(self, frames: np.ndarray, env: FlatEnv) -> list[np.ndarray]:
         return [frames[:, env.spaces.frame_columns[part.name]].reshape(-1, *part.image_shape) for part in self.images]
 
-    def _difference(self, recorded: int, own: int, reading: Sequence[str] = ()) -> float:
-        small = repaired(self._small[recorded], reading)
-        return float(_differences(small, self._own_small[own], self._pairs).min(1).mean())
+    def _by_frame(self, recorded: int, own: int) -> _Differences:
+        """Between each recorded frame and the most similar of the simulator's."""
+        ours, theirs = self._small[recorded], self._own_small[own]
+        found = [_differences(repaired(ours, each), theirs, self._pairs).min(1).mean() for each in _READINGS]
+        return _Differences(np.array(found), np.median(_differences(theirs, theirs, self._among_own).min(1)))
 
-    def _beats(self, better: float, worse: float, camera: int) -> bool:
-        return bool(better < CLEARLY_BETTER * worse and worse > 2 * self._usual[camera] + NOISE)
-
-    def _background_differs(self, camera: int, contrast: float) -> bool:
-        """Each pixel's median leaves out what moves, which can hide another view where starts vary widely."""
+    def _by_background(self, camera: int) -> _Differences:
+        """Between each pixel's medians. They leave out what moves, which hides much where starts vary widely."""
         ours, theirs = self._small[camera], self._own_small[camera]
-        samples = [ours, *(theirs[at : at + len(ours)] for at in range(0, len(theirs) - len(ours) + 1, len(ours)))]
-        found, *by_chance = (np.abs(np.median(each, axis=0) - np.median(theirs, axis=0)).mean() for each in samples)
-        return bool(found > max(by_chance, default=np.inf) + NOISE + UNLIKE / 2 * contrast)
+        recorded, own = np.median(ours, axis=0), np.median(theirs, axis=0)
+        samples = [theirs[at : at + len(ours)] for at in range(0, len(theirs) - len(ours) + 1, len(ours))]
+        usual = max((np.abs(np.median(each, axis=0) - own).mean() for each in samples), default=np.inf)
+        return _Differences(np.array([np.abs(repaired(recorded, each) - own).mean() for each in _READINGS]), usual)
 
     def judge(self, sources: Sequence[Part], repairs: Sequence[Sequence[str]]) -> None:
         """Add the findings to the report. `sources` and `repairs` say how the frames were loaded."""
         cameras, report = range(len(self.images)), self.report
-        table = np.array([[[self._difference(i, j, each) for each in _READINGS] for i in cameras] for j in cameras])
-        best, order = table.min(2), linear_sum_assignment(table.min(2))[1]
-        if (moved := [j for j in cameras if order[j] != j]) and all(
-            self._beats(best[j, order[j]], best[j, j], j) for j in moved
-        ):
+        table = [[self._by_frame(i, j) for i in cameras] for j in cameras]
+        best = np.array([[each.found.min() for each in row] for row in table])
+        order = linear_sum_assignment(best)[1]
+        moved = [j for j in cameras if order[j] != j]
+        if moved and all(table[j][j].beats(best[j, order[j]], best[j, j]) for j in moved):
             names, listed = " and ".join(self.images[j].name for j in moved), ",".join(sources[i].name for i in order)
             return report.problem("frames", f"The cameras {names} are swapped. Set {option('images', listed)}.")
         found, entries = [], []
         for j, part in enumerate(self.images):
-            name, differences = f"the frames of {part.name}" if part.name else "the frames", table[j, j]
-            # Of the readings that fit about equally well, the one with the fewest repairs.
-            fit = int(np.argmax(differences <= 1.2 * differences.min() + 0.1))
-            fit *= self._beats(differences[fit], differences[0], j)
-            own = self._own_small[j]
-            contrast = np.abs(own - own.mean((1, 2), keepdims=True)).mean()
-            excess = (differences[fit] - 2 * self._usual[j] - NOISE) / (contrast + 1e-6)
-            unlike = f"{name.capitalize()} differ from the simulator's by {differences[0]:.0f} of 255 on average"
-            if excess > OTHER_VIEW:
-                report.problem(
-                    "frames",
-                    f"{unlike}, so they show another view or another scene. Place the simulator's camera as the "
-                    f"recorded one, or go on with {option('tolerate', 'frames')}.",
-                )
-            elif fit:
-                found.append(f"{name.capitalize()} are {_spelled(_READINGS[fit], 'and')}.")
-            elif excess > UNLIKE or self._background_differs(j, contrast):
-                report.doubt(f"{unlike}. They may have other lighting or another view, or start later in an episode.")
-            else:
-                report.checked.append(f"the view in {name}")
-                hidden = [k for k in (1, 2, 3) if not self._beats(differences[0], differences[k], j)]
-                if faults := [_READINGS[k][0] for k in hidden if _READINGS[k] != ("bgr",) or part.image_shape[2] == 3]:
-                    report.unchecked.append(f"whether {name} are {_spelled(faults, 'or')}, which would look alike")
+            name = f"frames of {part.name}" if part.name else "frames"
+            if reading := self._judge_one(j, name, table[j][j]):
+                found.append(f"The {name} are {_spelled(reading, 'and')}.")
             prefix = f"{part.name}=" * (len(self.images) > 1)
-            entries += [prefix + repair for repair in sorted(set(repairs[j]) ^ set(_READINGS[fit]))]
+            entries += [prefix + repair for repair in sorted(set(repairs[j]) ^ set(reading))]
         if found:
             repair = f"Set {option('image_repairs', ','.join(entries))}." if entries else "Remove `image_repairs`."
             report.problem("frames", " ".join([*found, repair]))
+
+    def _judge_one(self, camera: int, name: str, frames: _Differences) -> Sequence[str]:
+        """The repairs that one camera's frames need. Any other finding goes into the report."""
+        report, own, background = self.report, self._own_small[camera], self._by_background(camera)
+        fit, contrast = frames.fit() or background.fit(), np.abs(own - own.mean((1, 2), keepdims=True)).mean() + 1e-6
+        excess = (frames.found[fit] - 2 * frames.usual - NOISE) / contrast
+        unlike = f"The {name} differ from the simulator's by {frames.found[0]:.0f} of 255 on average"
+        if excess > OTHER_VIEW:
+            report.problem(
+                "frames",
+                f"{unlike}, so they show another view or another scene. Place the simulator's camera as the recorded "
+                f"one, or go on with {option('tolerate', 'frames')}.",
+            )
+        elif fit:
+            return _READINGS[fit]
+        elif max(excess, 2 * (background.found[0] - background.usual - NOISE) / contrast) > UNLIKE:
+            report.doubt(f"{unlike}. They may have other lighting or another view, or start later in an episode.")
+        else:
+            report.checked.append(f"the view in the {name}")
+            possible = list(enumerate(REPAIRS, 1))[: 2 + (self.images[camera].image_shape[2] == 3)]
+            if faults := [fault for k, fault in possible if not (frames.rules_out(k) or background.rules_out(k))]:
+                report.unchecked.append(f"whether the {name} are {_spelled(faults, 'or')}, which would look alike")
+        return ()
 
     def draw(self) -> Path:
         """Save a picture with two rows for each camera: recorded frames, and under each the simulator's match."""

@@ -111,7 +111,7 @@ def _add_blank_actions(
     if "action" in roles:
         return ()
     paced = [name for role in PACED for name in roles.get(role, ())[:1] if len(columns.form(name)[0]) >= axes]
-    counts, unread = _counts(columns[[*paced, obs][0]], axes), []
+    counts, unread = _counts(columns[[*paced, obs][0]], axes), list[Part]()
     if axes == 1 and lengths is not None and counts.sum() == np.sum(lengths) + np.size(lengths):
         counts = counts - np.size(lengths)
     if not options.ignores_actions:

@@ -85,7 +85,7 @@ def _decode(video: Path, numbers: list[int]) -> Iterator[np.ndarray]:
     safe = ["-f", "mp4", "-max_pixels", str(MAX_FRAME_VALUES // 3)]
     with closing(imageio_ffmpeg.read_frames(video, input_params=safe)) as stream:
         width, height = next(stream)["size"]
-        for skipped in np.diff(numbers, prepend=-1) - 1:
+        for skipped in (np.diff(numbers, prepend=-1) - 1).tolist():
             if (frame := next(islice(stream, skipped, None), None)) is None:
                 raise InputError(f"The video {video} ends before frame {numbers[-1]}. Download it again.")
             yield np.frombuffer(frame, np.uint8).reshape(height, width, 3)

@@ -41,7 +41,7 @@ def without_images(
 
     A small grid of numbers stays in the observation if the user named it, or if there is nothing else.
     """
-    images, text = {}, []
+    images, text = dict[str, Part](), []
     for name in dict.fromkeys([*roles["obs"], *columns.shallow]):
         with suppress(InputError):  # reported when the column is read
             shape, dtype = frame_form(columns, name, axes)
