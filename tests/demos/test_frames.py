@@ -240,6 +240,20 @@ def test_swapped_cameras_other_names_and_another_view(tmp_path, takes, monkeypat
     assert prepare_demos(path, spec)[0].missing == ("front", "wrist")
 
 
+def test_a_faint_fixed_mark_shows_that_frames_are_upside_down(monkeypatch):
+    def faint(position, name):
+        frame = 255 - draw(position, "front")[..., [0, 0, 0]] // 8
+        frame[2:4, 3:6] -= 80
+        return frame
+
+    monkeypatch.setattr("camera_tasks.draw", faint)
+    demos = record_demos(lambda rows: np.zeros((len(rows), 2)), spec := seen(parts="front"), 6)
+    assert check_demos(demos, spec).ok
+    frames = demos.episodes.frames.reshape(-1, 16, 16, 3)[:, ::-1]
+    [problem] = check_demos(replace(demos, episodes=replace(demos.episodes, frames=frames)), spec).problems
+    assert "--image-repairs=upside_down)" in problem.message
+
+
 def test_frames_are_loaded_within_bounded_memory_or_refused(tmp_path):
     def sparse(rows, side):
         with h5py.File(tmp_path / "demos.h5", "w") as file:

@@ -41,7 +41,8 @@ class _Differences(NamedTuple):
     """Among the simulator's own frames."""
 
     def beats(self, better: float, worse: float) -> bool:
-        return bool(better < CLEARLY_BETTER * worse and worse > 2 * self.usual + NOISE)
+        in_a_faint_scene = better < worse / 4 and worse > 1.5 * self.usual + NOISE / 4
+        return bool(in_a_faint_scene or (better < CLEARLY_BETTER * worse and worse > 2 * self.usual + NOISE))
 
     def rules_out(self, reading: int) -> bool:
         return self.beats(self.found[0], self.found[reading])
