@@ -82,13 +82,15 @@ def test_the_keys_for_cameras_and_actions_reach_the_task():
         overridden({"env": "a"}, ["demos.action=torque"])
 
 
-def test_an_experts_recordings_lose_their_actions_under_action_none():
+def test_an_experts_recordings_lose_their_actions_under_action_none(tmp_path):
     [task] = overridden(
         {"env": asdict(seen()), "demos": {"action": "none", "expert": {"env_steps": 9}}}, []
     ).each_task()
     prepared = prepare(task, needs_demos=True)
     prepared.adopt(demos_in(task.spec))
-    assert not prepared.demos.has_actions and prepared.demos.episodes.frames is not None
+    prepared.store(tmp_path)
+    assert not prepared.demos.has_actions and prepared.demos.digest() == prepared.digest
+    assert prepared.demos.episodes.frames.tobytes() == demos_in(task.spec).episodes.frames.tobytes()
 
 
 def test_hyperparameters_suit_the_number_of_environments():

@@ -1,10 +1,13 @@
 """Checks each task's environment, demonstrations and starting policy, and keeps copies in the output folder."""
 
 import hashlib
+import tempfile
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from copt.core.policy import Policy
 from copt.demos.check import prepare_demos
@@ -93,6 +96,9 @@ class Prepared:
         """Write the copies that trials read, and that resuming relies on."""
         if self.demos is not None and not (out / self.file).exists():
             self.demos.save(out / self.file)
+        if self.demos is not None and self.demos.episodes.frames is not None:
+            episodes = replace(self.demos.episodes, frames=_on_disk(self.demos.episodes.frames, out))
+            self.demos = replace(self.demos, episodes=episodes).marked_checked(self.demos.checked)
         if not (out / self.init_folder / _POLICY_FILES[0]).exists():
             for name in reversed(self.init_files):  # the file that marks the copy as whole comes last
                 write_atomic(out / self.init_folder / name, self.init_files[name])
@@ -115,6 +121,13 @@ def prepare(task: Task, *, needs_demos: bool, out: Path | None = None) -> Prepar
         demos, prepared.notices = prepare_demos(task.demos.path, task.spec, task.demos.read_options(), wanted or None)
         prepared.adopt(demos)
     return prepared
+
+
+def _on_disk(frames: np.ndarray, folder: Path) -> np.ndarray:
+    """The same frames in a nameless file. Trials load their own, so the driver should not hold them in memory."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        frames.tofile(file)
+        return np.memmap(file, frames.dtype, "r", shape=frames.shape)
 
 
 def _read_init(prepared: Prepared, path: Path) -> None:
