@@ -4,6 +4,7 @@ A page starts in a folder that holds the files which the pages speak of. `NOT_RU
 """
 
 import glob
+import os
 import re
 import shutil
 import subprocess
@@ -29,7 +30,7 @@ NOT_RUN = {
     r"^(scripts/|pip |source |apt |uv |python3? -m venv)": "installs; tests/test_install.py runs scripts/setup",
     r"^(pytest|\.ci/run)": "is this test suite",
     r"benchmarks[ ./]|^copt bench .*--full": "takes minutes, on an idle machine",
-    r"^copt (serve|submit|jobs|ui)\b|copt_service.jobs": "needs a server; the guide to sweeps and tests/service run these",
+    r"^copt (serve|submit|jobs|ui)\b|copt_service.jobs": "needs a server; test_guides and tests/service run these",
     r"^copt run (ablation|one-demo|comparison|paper-)|^copt video eight": "trains on eight tasks, from others' files",
     r"^copt run manipulation|metaworld/": "needs the robotics extra",
 }
@@ -65,12 +66,23 @@ def write_recordings(folder):
         spec = copt.EnvSpec(env, max_episode_steps=steps)
         return record_demos(lambda obs: rng.uniform(-1, 1, (len(obs), actions)), spec, episodes)
 
-    (folder / "demos").mkdir()
-    recorded("Pendulum-v1", 1, steps=200).save(folder / "my-demos.npz")
-    for name in ("walker", "demos/walker-run", "demos/walker-walk"):
-        recorded("dm_control/walker-walk" if "-walk" in name else "dm_control/walker-run", 6, 10).save(
-            folder / f"{name}.npz"
-        )
+    for name in ("demos", "rollouts", "bag"):
+        (folder / name).mkdir()
+    (pendulum := recorded("Pendulum-v1", 1, steps=200)).save(folder / "my-demos.npz")
+    for name, task in (("walker", "run"), ("demos/walker-run", "run"), ("demos/walker-walk", "walk")):
+        recorded(f"dm_control/walker-{task}", 6, episodes=10).save(folder / f"{name}.npz")
+    record_demos(lambda obs: rng.integers(2, size=len(obs)), copt.EnvSpec("CartPole-v1"), 3).save(
+        folder / "rollouts/0.npz"
+    )
+
+    def write(name, header, *columns):
+        np.savetxt(folder / name, np.column_stack(columns), "%.9g", ",", header=header, comments="")
+
+    obs, action = pendulum.episodes[0].obs[:-1], pendulum.episodes[0].action
+    write("log.csv", "run,x,v,angle_0,force,obs_0,obs_1,obs_2,action", np.zeros(200), obs, action, obs, action)
+    write("bag/joint_states.csv", "%time,field.position0,field.position1,field.position2", np.arange(200), obs)
+    write("bag/target.csv", "%time,field.position0", np.arange(200) + 0.5, action)
+    (folder / "controller.py").write_text("def act(obs):\n    return [70.0]\n")
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +108,7 @@ def runnable(text):
 
 def run_command(words, expected):
     words = [path for word in words for path in (sorted(glob.glob(word)) if "*" in word else []) or [word]]
+    words = list(map(os.path.expanduser, words))
     if words[0] == "copt":
         status = main(words[1:])
     else:
@@ -107,7 +120,7 @@ def run_command(words, expected):
 def test_the_page_runs(page, prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))
     names = {}
     for block in blocks_of(page):
         if title := block.options.get("title"):
