@@ -59,8 +59,8 @@ class Memory:
             return
         vectors, images = np.split(self.frames[row], [self.spaces.obs_dim], -1)  # views
         if images.size:
-            state, images.flat = state[: -images.size].copy().view(np.float32), state[-images.size :]
-        [self.played[row]], vectors.flat, self.queue[row].flat = np.split(state, [1, 1 + vectors.size])
+            state, images.flat[:] = state[: -images.size].copy().view(np.float32), state[-images.size :]
+        [self.played[row]], vectors.flat[:], self.queue[row].flat[:] = np.split(state, [1, 1 + vectors.size])
 
 
 class Controller:

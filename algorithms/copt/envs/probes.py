@@ -169,7 +169,7 @@ def compare(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     if (
         not found
         and "frames" in new["ranges"]
-        and _apart(*(x["ranges"]["frames"] for x in (old, new)), FRAME_TOLERANCE)
+        and _apart(old["ranges"]["frames"], new["ranges"]["frames"], FRAME_TOLERANCE)
     ):
         found = ["the same seeds and actions give other camera frames"]
     before, after = old["constants"], new["constants"]

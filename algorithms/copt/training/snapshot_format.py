@@ -163,7 +163,7 @@ def _arrays_in(data: bytes | mmap.mmap) -> dict[str, np.ndarray]:
         if not is_bulky(array):
             array = array.copy()
         elif isinstance(data, mmap.mmap):
-            array = array.view(_Mapped)
-            array.pages = data
+            mapped = array = array.view(_Mapped)
+            mapped.pages = data
         arrays[name] = array
     return arrays

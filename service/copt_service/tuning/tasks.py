@@ -72,7 +72,7 @@ class Prepared:
         An expert that has yet to be trained will be recorded over whole episodes, as a gait is.
         """
         if self.demos is None:
-            known = {"pixels": self.spaces.pixels, "has_actions": not self.task.demos.ignores_actions}
+            known: dict[str, Any] = {"pixels": self.spaces.pixels, "has_actions": not self.task.demos.ignores_actions}
             return TaskTraits(None, not self.spaces.discrete, count, count * (self.limit or 1), False, **known)
         if count not in self._traits:
             self._traits[count] = traits_of_task(self.demos.split(count)[0], self.spaces, self.hints_at_success)
