@@ -11,7 +11,7 @@ from toy_tasks import tiny
 
 from copt.core.agent import Agent, Run
 from copt.core.batch import Rows
-from copt.methods import names
+from copt.methods import hyperparameters, names
 from copt.spaces import Spaces
 
 ANSWERS = Path(__file__).parent / "methods/version1/updates.json"
@@ -35,6 +35,10 @@ def trained(case):
     name, kind = case.split()
     spaces, rng = SPACES[kind], np.random.default_rng(0)
     released = {"expert_share": 0} if name == "filter" else {}
+    since = {"pretrain_decay": False, "pretrain_likelihood": 1, "pretrain_early_bias": 0, "distance_weight": 0}
+    released |= {key: value for key, value in since.items() if key in hyperparameters(name)}
+    released |= {"density_weight": 1, "alpha": 0.01} if "density_weight" in hyperparameters(name) else {}
+    released |= {} if "paper" in name else {"pretrain_rate": 1e-3}
     method = tiny(name, width=8, policy_width=8, updates_per_step=0.25, **released).for_spaces(spaces)
     demos = fragment(rng, spaces, 40, 0) if method.needs_demos else None
     agent = Agent([Run(method, 0), Run(method, 1)], spaces, demos, env_steps=80)

@@ -27,13 +27,16 @@ AS_BEFORE: dict[str, Any] = {
     "hold_ends": False,
     "task_weight": 0.0,
     "anchor_weight": 0.0,
+    "pretrain_likelihood": 1.0,
+    "pretrain_early_bias": 0.0,
 }
 """For each hyperparameter that some stored runs lack, the value at which training goes on as it did without it."""
 
 
 def hyperparameters(stored: dict[str, Any]) -> dict[str, Any]:
     """A run's stored hyperparameters, with those that are newer than it set so that they change nothing."""
-    return stored | {key: value for key, value in AS_BEFORE.items() if key not in stored}
+    before = AS_BEFORE | ({"distance_weight": 0.0} if "density_weight" in stored else {})  # only CoptAil has these
+    return stored | {key: value for key, value in before.items() if key not in stored}
 
 
 def network_from_version_1(description: dict[str, Any], weights: dict[str, Any]) -> tuple[dict, dict]:

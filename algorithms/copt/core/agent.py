@@ -19,7 +19,7 @@ from copt.core.draws import Draws
 from copt.core.features import meeting_offsets
 from copt.core.kernels import Kernel, failure_cause
 from copt.core.method import Method
-from copt.core.optimisers import Optimiser
+from copt.core.optimisers import Optimiser, cosine
 from copt.core.policy import Policy
 from copt.core.programs import Batches, Block, Loop, fast_maths
 from copt.core.replay import REPLAY, ROLLOUTS, Replay
@@ -150,7 +150,9 @@ class Agent:
         self.losses = {step.name: torch.zeros(len(runs), device=self.device) for step in learning}
         self.clock = torch.zeros((), dtype=torch.int64, device=self.device)
         self.counts = dict.fromkeys(("pretrain_updates", "pretrain_skipped", "updates", "cycles", "env_steps"), 0)
-        self.counts |= dict.fromkeys(("refitted_at", *(refit.step.name for refit in self.refits)), 0)
+        self.counts |= {f"{refit.step.name}_{what}": 0 for refit in self.refits for what in ("updates", "at")}
+        self.burst = torch.ones(2, device=self.device)
+        """The steps of a refit before its present burst, and those in it."""
         self._phase_loops: dict[int, Loop] = {}
         self._refit_loops: dict[int, Loop] = {}
         self.vision: Vision | None = getattr(self.nets, "vision", None)
@@ -227,8 +229,7 @@ class Agent:
     def learn(self, rows: Rows, env_steps: int) -> LearnerStatus:
         """Store one round, which brings each run to `env_steps`, and take every update that is then due."""
         counts, schedule = self.counts, self.schedule
-        if self.refits and counts["env_steps"] >= schedule.next_refit(counts["refitted_at"]):
-            self._refit()
+        self._refit()
         self.replay.add(rows, ROLLOUTS if schedule.for_reward(counts["env_steps"]) else REPLAY, self.vision)
         counts["env_steps"] = env_steps
         self.update((schedule.updates(env_steps) - counts["updates"]) // self.period)
@@ -239,19 +240,23 @@ class Agent:
         return self.progress()
 
     def _refit(self) -> None:
-        """Renew the annotations, and then take any pretraining that has been waiting for them."""
-        counts = self.counts
+        """Renew the annotations that are due, and then take any pretraining that has been waiting for them."""
+        counts, now, due = self.counts, self.counts["env_steps"], False
         for index, refit in enumerate(self.refits):
-            done = counts[refit.step.name]
-            count = max(int(refit.per_env_step * (counts["env_steps"] - counts["refitted_at"])), refit.first - done)
-            with fast_maths(one_thread=self.one_thread and refit.step.name != "vision"):
+            name = refit.step.name
+            done, last = counts[f"{name}_updates"], counts[f"{name}_at"]
+            due = due or now >= self.schedule.next_refit(last, refit.growth)  # each reads what those before it write
+            if not due:
+                continue
+            count = max(int(refit.per_env_step * (now - last)), refit.first - done)
+            self.burst.copy_(torch.tensor([done, max(1, count)]))
+            with fast_maths(one_thread=self.one_thread and name != "vision"):
                 if index not in self._refit_loops:
                     self._refit_loops[index] = self._refit_loop(index)
                 self._refit_loops[index].run(done, count)
                 refit.then(self.nets, self.replay)
-            counts[refit.step.name] += count
-        counts["refitted_at"] = counts["env_steps"]
-        while not self._phases_done:
+            counts[f"{name}_updates"], counts[f"{name}_at"] = done + count, now
+        while due and not self._phases_done:
             self.pretrain()
 
     @property
@@ -259,8 +264,15 @@ class Agent:
         return self.counts["pretrain_updates"] == sum(phase.count for phase in self.phases)
 
     def _refit_loop(self, index: int) -> Loop:
-        name, architecture = self.refits[index].step.name, self.nets.architecture
-        return self._fastest_loop(name, lambda method: [method.refits(architecture)[index].step], name == "completion")
+        def falling(count: Tensor) -> Tensor:
+            return cosine(count - self.burst[0], self.burst[1])
+
+        def steps_of(method: Method) -> list[Step]:
+            step = method.refits(self.nets.architecture)[index].step
+            return [replace(step, moves={name: replace(rule, schedule=falling) for name, rule in step.moves.items()})]
+
+        name = self.refits[index].step.name
+        return self._fastest_loop(name, steps_of, name == "completion")
 
     def update(self, blocks: int) -> None:
         """Take `blocks` times `period` updates, without waiting for the device."""
@@ -312,7 +324,7 @@ class Agent:
             for value in (rule.rate, rule.weight_decay)
             if isinstance(value, Tensor)
         ]
-        read = (*changes, *self.nets.buffers(), *hyperparameters, *self.replay.tensors)
+        read = (*changes, *self.nets.buffers(), *hyperparameters, *self.replay.tensors, self.burst)
         state, tables = list({id(tensor): tensor for tensor in read}.values()), self.replay.tables
         kernels = {step.name: Kernel(partial(self._take, step, not compile), state, tables) for step in steps}
         draw = Kernel(partial(self._draw, method, period), state, tables)
@@ -417,6 +429,8 @@ class Agent:
         if version > STATE_VERSION:
             raise InputError(f"The checkpoint has format version {version}; upgrade copt to read it.")
         tensors = self._tensors() | (self.scaling.state_dict(prefix="scaling.") if version > 1 else {})
+        if version == 1:  # it has none, and they are drawn afresh all the time
+            tensors.pop("nets.discriminator.landmarks", None)
         for key, tensor in tensors.items():
             if key not in state or state[key].shape != tensor.shape:
                 raise InputError(

@@ -26,14 +26,19 @@ class CloningSettings(Settings):
     """1 starts the policy from behavioural cloning, and 0 from random weights."""
     pretrain_steps: Count = 3000
     """Gradient steps of cloning."""
-    pretrain_rate: Scalar = 1e-3
+    pretrain_rate: Scalar = 4e-3
     """Adam's rate in cloning."""
     pretrain_batch: Size = 256
     """Rows in each step of cloning."""
-    pretrain_decay: bool = False
+    pretrain_decay: bool = True
     """Lower the rate of cloning to 0 along a cosine."""
     pretrain_weight_decay: Weight = 0.0
     """Weight decay in cloning, as in AdamW."""
+    pretrain_likelihood: Scalar = 1e-3
+    """The weight in cloning of the likelihood beside the error. A little is enough to fit the policy's spread, and more
+    lets a wide spread excuse a poor mean."""
+    pretrain_early_bias: Annotated[float, Range(0, 10, stacks=True, gates=True)] = 1.0
+    """Rows for cloning lie u^(1 + bias) of the way through their episode, for uniform u."""
     pretrain_absolute: bool = False
     """Clone by absolute, not squared, error. Where recordings differ, it follows most of them instead of their mean."""
     pretrain_noise: Weight = 0.0

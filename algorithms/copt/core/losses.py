@@ -29,6 +29,12 @@ def mixture_loss(scores: Tensor, proposals: Tensor, action: Tensor, scale: PerRu
     return -scale * (scores.log_softmax(-1) - error / per_row(per_row(scale))).logsumexp(-1).mean(-1)
 
 
+def nearest_distance(x: Tensor, points: Tensor) -> Tensor:
+    """The root mean square distance to the nearest of `points`: [..., B, d], [..., N, d] -> [..., B]."""
+    squared = (points.square().sum(-1)[..., None, :] - 2 * x @ points.mT).amin(-1) + x.square().sum(-1)
+    return (squared.clamp(min=0) / x.shape[-1]).sqrt()
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean over rows where `mask` is 1, and 0 if there are none."""
     return (values * mask).sum(-1) / mask.sum(-1).clamp(min=1)

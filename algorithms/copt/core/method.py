@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import log, pi
+from functools import partial
+from math import log
 from typing import ClassVar
 
 import torch
@@ -22,7 +23,7 @@ from copt.core.losses import (
 )
 from copt.core.method_batches import MethodBatches
 from copt.core.method_networks import hyperparameters_of
-from copt.core.optimisers import Rule, track
+from copt.core.optimisers import Rule, cosine, track
 from copt.core.ring import slots_for
 from copt.core.settings import used
 from copt.core.steps import Context, Networks, Phase, Refit, Step
@@ -110,17 +111,18 @@ class Method(MethodBatches):
     # Pretraining
 
     def cloning_loss(self, ctx: Context, batch: Batch) -> Tensor:
-        """E[-log π(a|s) + ‖μ - a‖²]. The squared error keeps the mean honest where σ has grown to excuse it."""
+        """E[‖μ - a‖² - w·log π(a|s)]. The squared error keeps the mean honest where σ has grown to excuse it."""
         if isinstance(ctx.nets.policy, MixtureHead):
             scores, logits = ctx.nets.policy.proposals(batch.obs)
             scale = MIXTURE_SCALE * batch.action.std((1, 2), correction=0) + 1e-6
             return mixture_loss(scores, logits.tanh(), batch.action, scale)
         policy = ctx.nets.policy(batch.obs)
+        likelihood = per_row(self.pretrain_likelihood) * policy.log_prob(batch.action)
         if not self.pretrain_absolute:
-            return (squared_error(policy.soft_mode, batch.action) - policy.log_prob(batch.action)).mean(-1)
+            return (squared_error(policy.soft_mode, batch.action) - likelihood).mean(-1)
         error = (policy.soft_mode - batch.action).abs().sum(-1)
         has_spread_to_fit = not isinstance(ctx.nets.policy, NoisyHead)
-        return (error - policy.log_prob(batch.action) if has_spread_to_fit else error).mean(-1)
+        return (error - likelihood if has_spread_to_fit else error).mean(-1)
 
     def after_cloning(self, nets: Networks) -> None:
         """Start the other networks from the cloned policy."""
@@ -134,6 +136,8 @@ class Method(MethodBatches):
 
     def _fresh_cloning_loss(self, ctx: Context) -> Tensor:
         index = ctx.replay.expert_index(ctx.rng.uniform(self.pretrain_batch), absorbing=False)
+        if used(self.pretrain_early_bias):
+            index = ctx.replay.early_index(index, ctx.rng.uniform(self.pretrain_batch), self.pretrain_early_bias)
         batch = ctx.replay[index]
         return self.cloning_loss(ctx, batch._replace(obs=ctx.blurred(batch.obs, self.pretrain_noise)))
 
@@ -146,7 +150,7 @@ class Method(MethodBatches):
         refits = super().refits(architecture)
         if refits and used(self.anchor_weight):
             rule = Rule(self.pretrain_rate / 10, weight_decay=self.pretrain_weight_decay)
-            refits.append(Refit(Step("recloning", loss, {"clone": rule}, on_batch=False), RECLONING_PER_STEP, 0))
+            refits.append(Refit(Step("recloning", loss, {"clone": rule}, on_batch=False), RECLONING_PER_STEP, 0, refits[-1].growth))
         return refits
 
     def pretraining(self) -> list[Phase]:
@@ -155,15 +159,12 @@ class Method(MethodBatches):
         Recordings that cannot be cloned as they are wait until the first steps have shown how to complete them.
         """
 
-        def cosine(count: Tensor) -> Tensor:
-            return (1 + (pi * (count - 1) / self.pretrain_steps).cos()) / 2
-
         if not (used(self.pretrain_policy) and self.pretrain_steps):
             return []
         rule = Rule(
             self.pretrain_rate * self.pretrain_policy,
             weight_decay=self.pretrain_weight_decay,
-            schedule=cosine if self.pretrain_decay else None,
+            schedule=partial(cosine, length=self.pretrain_steps) if self.pretrain_decay else None,
         )
         step = Step("cloning", self._fresh_cloning_loss, {"policy": rule}, on_batch=False)
         return [Phase([step], self.pretrain_steps, self.after_cloning)]

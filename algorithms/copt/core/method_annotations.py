@@ -1,20 +1,20 @@
 """The part of `Method` that prepares what its other networks read: cameras' descriptions and completed recordings."""
 
 from dataclasses import dataclass
-from math import pi
 from typing import Annotated
 
 from torch import Tensor, nn
 
 from copt.core.architecture import Architecture
 from copt.core.completion import Completion
-from copt.core.optimisers import Rule
+from copt.core.optimisers import Rule, cosine
 from copt.core.settings import Count, Range, Scalar, Settings
 from copt.core.steps import Context, Phase, Refit, Step
 from copt.core.vision import Vision
 from copt.core.vision_losses import VisionLosses
 
 COMPLETION_BATCH = 256
+LABEL_GROWTH = 0.125
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class MethodAnnotations(Settings):
     """How many images of each camera the policy reads: those of 0, 1, 4, 9 and so on steps ago."""
     camera_batch: Annotated[int, Range(8, 1 << 16)] = 64
     """Transitions in each step of the cameras' networks."""
-    camera_rate: Scalar = 1e-3
+    camera_rate: Scalar = 2e-3
     """Adam's rate for the cameras' networks."""
     camera_shift: Annotated[float, Range(0, 0.5)] = 0.0
     """In training, images are shifted at random by up to this share of their height."""
@@ -37,7 +37,7 @@ class MethodAnnotations(Settings):
     """Steps of the cameras' networks before the policy is cloned."""
     camera_updates_per_step: Annotated[float, Range(0, 1e3)] = 0.2
     """Steps of the cameras' networks for each environment step."""
-    completion_rate: Scalar = 1e-3
+    completion_rate: Scalar = 2e-3
     """Adam's rate for the model that infers the actions or parts that the recordings lack."""
     completion_steps: Count = 1500
     """Steps of that model before it first completes the recordings."""
@@ -62,7 +62,7 @@ class MethodAnnotations(Settings):
         count = self.camera_pretrain_steps
         if not (count and _has_frames(architecture) and architecture.clonable):
             return []
-        rule = Rule(2 * self.camera_rate, schedule=lambda done: (1 + (pi * (done - 1) / count).cos()) / 2)
+        rule = Rule(self.camera_rate, schedule=lambda done: cosine(done, count))
         return [Phase([self._vision_step("first_vision", self.camera_batch, 0, rule)], count)]
 
     def refits(self, architecture: Architecture) -> list[Refit]:
@@ -72,7 +72,7 @@ class MethodAnnotations(Settings):
             shown = self.camera_batch // 4 * _has_frames(architecture)
             step = self._vision_step("vision", shown, self.camera_batch - shown, Rule(self.camera_rate))
             first = 0 if self.camera_pretraining(architecture) else self.camera_pretrain_steps
-            refits.append(Refit(step, self.camera_updates_per_step, first, lambda nets, to: to.describe(nets.vision)))
+            refits.append(Refit(step, self.camera_updates_per_step, first, 1, lambda nets, to: to.describe(nets.vision)))
         if architecture.incomplete:
 
             def loss(ctx: Context) -> Tensor:
@@ -80,7 +80,7 @@ class MethodAnnotations(Settings):
 
             step = Step("completion", loss, {"completion": Rule(self.completion_rate)}, on_batch=False)
             rate, first = self.completion_updates_per_step, self.completion_steps
-            refits.append(Refit(step, rate, first, lambda nets, to: nets.completion.complete(to)))
+            refits.append(Refit(step, rate, first, LABEL_GROWTH, lambda nets, to: nets.completion.complete(to)))
         return refits
 
 

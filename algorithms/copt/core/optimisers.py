@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import log
+from math import log, pi
 from typing import Literal
 
 import torch
@@ -26,6 +26,11 @@ class Rule:
     weight_decay: PerRun = 0.0
     schedule: Callable[[Tensor], Tensor] | None = None
     """The factor on the rate, given how many steps this optimiser has taken, this one included."""
+
+
+def cosine(count: Tensor, length: PerRun) -> Tensor:
+    """A schedule that falls from 1 at the first step towards 0 after `length` of them."""
+    return (1 + (pi * (count - 1) / length).cos()) / 2
 
 
 def by_run(value: PerRun, like: Tensor) -> PerRun:

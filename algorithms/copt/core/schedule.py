@@ -4,7 +4,7 @@ from fractions import Fraction
 
 from copt.core.method import Method
 
-REFIT_GAPS = (500, 1000, 2500, 5000, 10_000)
+REFIT_GAPS = (500, 1000, 5000, 10_000, 20_000)
 
 
 class Schedule:
@@ -38,13 +38,13 @@ class Schedule:
         ratio = Fraction(self.method.updates_per_step).limit_denominator(1 << 20)
         return int(ratio * max(0, env_steps - self.method.learning_starts))
 
-    def next_refit(self, env_steps: int) -> int:
-        """When the annotations that were made at `env_steps` are renewed.
+    def next_refit(self, env_steps: int, growth: float) -> int:
+        """When annotations that were made at `env_steps` are renewed: after at most `growth` times as many steps again.
 
-        The gaps grow, since each renewal passes over the whole replay. They end on round numbers, as budgets do, so
-        that the last policy has had a whole gap to settle in.
+        The gaps grow, since each renewal passes over the whole replay and the other networks have to follow it. They
+        end on round numbers, as budgets do, so that the last policy has had a whole gap to settle in.
         """
-        gap = max(gap for gap in REFIT_GAPS if gap <= max(env_steps / 8, REFIT_GAPS[0]))
+        gap = max(gap for gap in REFIT_GAPS if gap <= max(growth * env_steps, REFIT_GAPS[0]))
         return max(next_multiple(env_steps, gap), self.method.learning_starts)
 
 

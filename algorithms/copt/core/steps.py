@@ -83,10 +83,15 @@ class Phase:
 
 @dataclass(frozen=True)
 class Refit:
-    """A step that is taken in bursts between updates, and a hook that then writes what it has learned to the replay."""
+    """A step that is taken in bursts between updates, and a hook that then writes what it has learned to the replay.
+
+    Its rate falls to 0 within each burst, so that no noise is left in what is written.
+    """
 
     step: Step
     per_env_step: float
     first: int
     """The fewest steps in the first burst."""
+    growth: float
+    """The gap to the next burst is at most this share of the environment steps so far."""
     then: Callable[[Networks, Replay], None] = lambda nets, replay: None

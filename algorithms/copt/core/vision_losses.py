@@ -11,7 +11,7 @@ from copt.spaces import Part
 
 SKETCH_FREQUENCIES = 6
 BACKGROUND_RATE = 0.02
-IMAGE, CLONE, STATE, INVERSE, MOTION, SMOOTH, INERTIA = 5.0, 1.0, 5.0, 1.0, 0.3, 0.1, 0.1
+IMAGE, CLONE, STATE, INVERSE, MOTION, SMOOTH, INERTIA = 5.0, 1.0, 5.0, 1.0, 0.3, 0.1, 1.0
 """The weights of the loss's terms."""
 
 
@@ -120,8 +120,8 @@ class VisionLosses(nn.Module):
                 + MOTION * error(motion + self.push(first), change.detach(), acted)
                 + SMOOTH * error(motion.detach() + self.push(first).detach(), change, acted)
             )
-        if seen:  # the other networks have learned to read the stored descriptions
-            loss = loss + INERTIA * (sights - before[..., architecture.spaces.obs_dim :]).square().mean((1, 2)) * (
-                before[..., architecture.spaces.obs_dim :].abs().amax((1, 2)) > 0
-            )
+        if seen:  # the other networks have learned to read the stored descriptions, above all the demonstrations'
+            stored = before[..., architecture.spaces.obs_dim :]
+            if architecture.clonable:
+                loss = loss + INERTIA * (error(sights, stored, slice(shown or None)) + error(sights, stored) / 10)
         return loss

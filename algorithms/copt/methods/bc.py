@@ -1,6 +1,6 @@
 """Behavioural cloning: pretraining and nothing after it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor, nn
@@ -41,4 +41,4 @@ class Bc(Method):
         return []
 
 
-METHODS = {"bc": Bc(), "bc-paper": Bc(**PUBLISHED, loss="squared-error", pretrain_steps=10_000, pretrain_rate=3e-4)}
+METHODS = {"bc": Bc(), "bc-paper": replace(Bc(**PUBLISHED), loss="squared-error", pretrain_steps=10_000, pretrain_rate=3e-4)}

@@ -5,9 +5,10 @@ from typing import Annotated, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from copt.core.batch import Batch
-from copt.core.losses import PerRun, density_reward_loss, discriminator_loss, per_row
+from copt.core.losses import PerRun, density_reward_loss, discriminator_loss, nearest_distance, per_row
 from copt.core.method import Method
 from copt.core.networks import Architecture, Constant, Scorer
 from copt.core.optimisers import Rule, track
@@ -20,6 +21,9 @@ from copt.spaces import Spaces
 REWARD_FLOOR = -5.0
 LOGIT_LIMIT = 10.0
 LEVEL_RATE = 0.1
+LANDMARKS = 256
+NEAR = 0.1
+"""Distances well below this are alike: they say more about which landmarks were drawn than about the state."""
 SHARPNESS = 3.0
 """Multiplies the goal's logit. A pose that only resembles the ending must pay nothing, or the policy settles for it."""
 GOAL_REWARD = 0.1
@@ -91,12 +95,15 @@ class DensityReward(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class CoptAil(DensityReward):
-    """Departs from the paper: the reward adds a discriminator f(s, s'), and the actor keeps a cloning term."""
+    """Departs from the paper: the reward adds a discriminator f(s, s') and a distance, and the actor keeps a cloning term."""
 
     reward_networks = ("density", "level", "discriminator")
 
-    density_weight: Scalar = 1.0
+    density_weight: Scalar = 0.3
     """The weight of log q in the reward, beside the discriminator's logit."""
+    distance_weight: Weight = 4.0
+    """The weight in the reward of the distance to the nearest demonstrated state. Far from the demonstrations, where
+    the learned terms are flat, it still points the way back."""
     discriminator_rate: Scalar = 1e-3
     """Adam's rate for the discriminator."""
     penalty_weight: Weight = 0.5
@@ -106,10 +113,13 @@ class CoptAil(DensityReward):
     ending_noise: Weight = 0.7
     """The standard deviation of noise on that discriminator's inputs, so that it accepts goals near those shown."""
     bc_weight: Weight = 3.0
+    alpha: Scalar = 0.1
 
     def networks(self, runs: int, architecture: Architecture) -> dict[str, nn.Module]:
         inputs = architecture.present().width * (1 if used(self.ending_share) else 2)
         own = {"discriminator": Scorer(runs, inputs, self.width), "level": Constant(runs)}
+        if used(self.distance_weight):
+            own["discriminator"].register_buffer("landmarks", torch.zeros(runs, LANDMARKS, architecture.present().width))
         return super().networks(runs, architecture) | own
 
     def move(self, nets: Networks, batch: Batch) -> Tensor:
@@ -123,11 +133,23 @@ class CoptAil(DensityReward):
             # The level of log q is arbitrary, and must not decide whether ending pays. So doing as well as the expert
             # earns what the absorbing state does and no more, and the discriminator alone judges the ending.
             density = nets.unless_absorbed(batch.obs, (density - nets.level.value[:, None]).clamp(max=0), 0.0)
+        reward, arrival = per_row(self.density_weight) * density, nets.architecture.present()(batch.next_obs)
+        if used(self.distance_weight):
+            distance = nearest_distance(arrival, nets.discriminator.landmarks)
+            reward = reward - per_row(self.distance_weight) * (distance.square() + NEAR**2).sqrt()
         if used(self.ending_share):
-            at_goal = (SHARPNESS * nets.discriminator(nets.architecture.present()(batch.next_obs))).sigmoid()
-            return GOAL_REWARD * (per_row(self.density_weight) * density + at_goal)
-        logit = nets.discriminator(self.move(nets, batch)).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
-        return per_row(self.density_weight) * density + logit
+            return GOAL_REWARD * (reward + (SHARPNESS * nets.discriminator(arrival)).sigmoid())
+        return reward + nets.discriminator(self.move(nets, batch)).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+
+    @torch.no_grad()
+    def draw_landmarks(self, ctx: Context) -> None:
+        """Fresh states of the demonstrations to measure distances to. So few favour the states that are seen often.
+
+        The last is the demonstrations' last transition, which is the absorbing state if any of them terminates.
+        """
+        uniform = pad(ctx.rng.uniform(LANDMARKS - 1), (0, 1), value=1 - 1e-7)
+        states = ctx.nets.architecture.present()(ctx.replay.arrival(ctx.replay.expert_index(uniform)))
+        ctx.nets.discriminator.landmarks.copy_(states)
 
     def density_loss(self, ctx: Context) -> Tensor:
         """Adds a term that makes `level` a running mean of the expert's log q."""
@@ -155,6 +177,8 @@ class CoptAil(DensityReward):
 
     def discriminator_loss(self, ctx: Context) -> Tensor:
         """The logistic loss on moves or on endings, with a gradient penalty centred on 0."""
+        if used(self.distance_weight):
+            self.draw_landmarks(ctx)
         if used(self.ending_share):
             rows = ctx.blurred(self.endings_and_others(ctx), self.ending_noise)
         else:

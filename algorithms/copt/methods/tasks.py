@@ -133,7 +133,8 @@ def _goal_defaults(method: Method, traits: TaskTraits) -> dict[str, Any]:
         "pretrain_policy": 1.0,
         "pretrain_steps": cloning_steps,
         "pretrain_rate": 3e-3,
-        "pretrain_decay": True,
+        "pretrain_likelihood": 1.0,
+        "pretrain_early_bias": 0.0,
         "pretrain_absolute": traits.steps > 3000,
         "pretrain_weight_decay": 0.0 if plenty else round(1500 / cloning_steps, 3),
         "policy_depth": 3 if plenty else 2,
@@ -158,10 +159,13 @@ def _goal_defaults(method: Method, traits: TaskTraits) -> dict[str, Any]:
         # CoPT-AIL's reward
         "ending_share": 0.1,
         "density_weight": 0.01,
+        "distance_weight": 0.0,
     }
     if plenty and (method.pretrain_policy or "pretrain_policy" not in chosen(method)):
         # Such a clone is more precise than the critic, and a squared error on expert rows would blur its modes.
         defaults |= {"anchor_weight": 8.0, "actor_rate": 5e-5, "bc_weight": 0.0}
+    if hasattr(method, "ending_share"):  # that reward is small
+        defaults |= {"alpha": 0.01}
     if method.labels_rewards:
         defaults |= {"hold_ends": True, "reward_batch": method.batch_size // 2}
     if method.labels_rewards or not method.steps():  # a goal and a failure may both terminate, and must stay apart
