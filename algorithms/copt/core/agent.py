@@ -156,6 +156,8 @@ class Agent:
         self._phase_loops: dict[int, Loop] = {}
         self._refit_loops: dict[int, Loop] = {}
         self.vision: Vision | None = getattr(self.nets, "vision", None)
+        if self.vision:
+            self.replay.calibrate(self.vision)
         self._describe()
 
     def _phases(self, method: Method) -> list[Phase]:
@@ -189,7 +191,8 @@ class Agent:
         self.scaling.load_state_dict(policy.scaling.state_dict())
         _copy_to_each_run(self.nets.policy, policy.actor)
         if self.vision:
-            _copy_to_each_run(self.vision, policy.vision)
+            for name, ours in self.vision.state_dict().items():
+                ours.copy_(policy.get_submodule("vision").state_dict()[name])
             self.replay.describe(self.vision)
         self.method.after_adopting(self.nets)
         if reward is not None and method.reward_networks:
@@ -248,6 +251,8 @@ class Agent:
             due = due or now >= self.schedule.next_refit(last, refit.growth)  # each reads what those before it write
             if not due:
                 continue
+            if self.vision:
+                self.replay.calibrate(self.vision)
             count = max(int(refit.per_env_step * (now - last)), refit.first - done)
             self.burst.copy_(torch.tensor([done, max(1, count)]))
             with fast_maths(one_thread=self.one_thread and name != "vision"):

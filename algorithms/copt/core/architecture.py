@@ -10,6 +10,9 @@ from torch import Tensor
 from copt.core.heads import Head, HeadName, head_for
 from copt.spaces import Spaces
 
+OUTLINE = 16
+"""How many of an image's lowest frequencies are read as they are."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
@@ -73,9 +76,14 @@ class Architecture:
         return self.incomplete or bool(self.spaces.images)
 
     @property
+    def embedding(self) -> int:
+        """Width of one image's embedding."""
+        return OUTLINE + self.camera_features
+
+    @property
     def sight(self) -> int:
         """Width of the description of one camera's view: its embedding, and its motion if several images are read."""
-        return self.camera_features * min(2, len(self.lags))
+        return OUTLINE * len(self.lags) + self.camera_features * min(2, len(self.lags))
 
     @property
     def columns(self) -> int:

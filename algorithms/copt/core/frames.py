@@ -35,7 +35,7 @@ class FrameStore:
     ) -> None:
         self.first_shown, self.first_seen, total = slots
         cameras, pixels = len(architecture.spaces.images), architecture.spaces.pixels
-        self.widths = cameras * architecture.sight, cameras * architecture.camera_features
+        self.widths = cameras * architecture.sight, cameras * architecture.embedding
         self.chunk = max(1, CHUNK_BYTES // pixels)
         with warnings.catch_warnings(action="ignore"):  # that the array may be read-only
             self.shown = torch.from_numpy(shown).to(device)

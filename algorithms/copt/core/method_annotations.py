@@ -23,19 +23,19 @@ class MethodAnnotations(Settings):
 
     camera_width: Annotated[int, Range(1, 256)] = 32
     """The channels of a camera's first convolution. Its other layers grow in proportion."""
-    camera_features: Annotated[int, Range(1, 1024)] = 24
+    camera_features: Annotated[int, Range(1, 1024)] = 20
     """How many numbers an image is reduced to."""
-    camera_frames: Annotated[int, Range(1, 6)] = 3
-    """How many images of each camera the policy reads: those of 0, 1, 4, 9 and so on steps ago."""
+    camera_frames: Annotated[int, Range(1, 5)] = 4
+    """How many images of each camera the policy reads: those of 0, 1, 4, 16 and 64 steps ago."""
     camera_batch: Annotated[int, Range(8, 1 << 16)] = 64
     """Transitions in each step of the cameras' networks."""
     camera_rate: Scalar = 2e-3
     """Adam's rate for the cameras' networks."""
     camera_shift: Annotated[float, Range(0, 0.5)] = 0.0
     """In training, images are shifted at random by up to this share of their height."""
-    camera_pretrain_steps: Count = 2000
+    camera_pretrain_steps: Count = 1500
     """Steps of the cameras' networks before the policy is cloned."""
-    camera_updates_per_step: Annotated[float, Range(0, 1e3)] = 0.2
+    camera_updates_per_step: Annotated[float, Range(0, 1e3)] = 0.15
     """Steps of the cameras' networks for each environment step."""
     completion_rate: Scalar = 2e-3
     """Adam's rate for the model that infers the actions or parts that the recordings lack."""

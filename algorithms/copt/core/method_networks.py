@@ -97,7 +97,7 @@ class MethodNetworks(
             angles=wrapping_columns(demos) if self.derived_inputs and demos else (),
             camera_width=self.camera_width * bool(spaces.images),
             camera_features=self.camera_features * bool(spaces.images),
-            lags=tuple(place**2 for place in range(self.camera_frames if spaces.images else 1)),
+            lags=(0, *(4**place for place in range(self.camera_frames - 1 if spaces.images else 0))),
         )
 
     def architecture_from(self, saved: Architecture, spaces: Spaces) -> Architecture:

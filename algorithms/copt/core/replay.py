@@ -130,6 +130,16 @@ class Replay:
         rows = with_checksums(rows) if self.architecture.spaces.images else rows
         return ring.add(rows, expert=expert, absorbing=self.architecture.absorbing)
 
+    def calibrate(self, vision: Vision) -> None:
+        """Calibrate the cameras, unless they are, on the demonstrations' images or else on the learners' so far."""
+        if not self.frames or vision.calibrated:
+            return
+        expert, count = len(self.frames.shown) > 0, 4 * self.frames.chunk
+        uniform = (torch.arange(count, device=self.steps.device) / count).expand(self.runs, -1)
+        if expert or any(ring.stored for ring in self.rings):
+            index = self.expert_index(uniform, absorbing=False) if expert else self.policy_index(uniform)
+            vision.calibrate(self.frames.images(self.lagged(index), expert=expert))
+
     def describe(self, vision: Vision) -> None:
         """Describe every stored image afresh, after `vision` has changed."""
         if self.frames and len(self.frames.shown):

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from copt.core.architecture import Architecture
+from copt.core.architecture import OUTLINE, Architecture
 from copt.core.layers import Dense, Standardiser, mlp
 from copt.core.steps import Context
 from copt.core.vision import Waves
 from copt.spaces import Part
 
 SKETCH_FREQUENCIES = 6
-BACKGROUND_RATE = 0.02
-IMAGE, CLONE, STATE, INVERSE, MOTION, SMOOTH, INERTIA = 5.0, 1.0, 5.0, 1.0, 0.3, 0.1, 1.0
+IMAGE, CLONE, STATE, INVERSE, MOTION, INERTIA = 5.0, 1.0, 5.0, 1.0, 0.3, 1.0
 """The weights of the loss's terms."""
 
 
@@ -62,9 +61,9 @@ class VisionLosses(nn.Module):
         sights = cameras * architecture.sight
         self.state, self.state_scale = Dense(runs, sights, len(private), last=True), Standardiser(runs, len(private))
         self.cloning = nn.Sequential(*mlp(runs, sights + len(known), 2 * hidden, architecture.actions, normed=1))
-        self.change_scale = Standardiser(runs, cameras * features)
-        self.inverse = nn.Sequential(*mlp(runs, sights + cameras * features, hidden, spaces.action_dim, normed=1))
-        self.push = Dense(runs, spaces.action_dim, cameras * features, last=True)
+        self.change_scale = Standardiser(runs, cameras * architecture.embedding)
+        self.inverse = nn.Sequential(*mlp(runs, sights + cameras * architecture.embedding, hidden, spaces.action_dim, normed=1))
+        self.push = Dense(runs, cameras * features + spaces.action_dim, cameras * architecture.embedding, last=True)
 
     def forward(self, ctx: Context, shown: int, seen: int, shift: float) -> Tensor:
         """The loss on `shown` fresh transitions of the demonstrations and `seen` of the learner's."""
@@ -86,16 +85,11 @@ class VisionLosses(nn.Module):
         loss, embedded = 0, []
         for camera, sketch, images in zip(vision.cameras, self.sketches, vision.images(frames), strict=True):
             newest = camera.centred(images[:, :, 0])
-            with torch.no_grad():
-                camera.background += BACKGROUND_RATE * newest.mean(1, keepdim=True) / camera.gain
-                camera.gain /= (newest.square().mean((1, 2), keepdim=True) + 1e-2 * (16 * camera.gain) ** 2) ** (
-                    BACKGROUND_RATE / 2
-                )
             images = images.flatten(1, 2)
             if shift:
                 images = shifted(images, camera.shape, (offsets * shift * camera.shape[0]).round().long())
             embedded.append(camera.embed(camera.centred(images)).unflatten(1, frames.shape[1:3]))
-            loss = loss + IMAGE * sketch(embedded[-1][:, :, 0], newest)
+            loss = loss + IMAGE * sketch(embedded[-1][:, :, 0, OUTLINE:], newest)
         embeddings = torch.cat(embedded, -1)
         sights = vision.describe(embeddings[:, :, : len(architecture.lags)], fit=True)
 
@@ -112,14 +106,10 @@ class VisionLosses(nn.Module):
         acted = slice(shown * architecture.actionless, None)
         if moving and (seen or not acted.start):
             first = action[..., : architecture.spaces.action_dim]
+            learned = sights.unflatten(-1, (len(vision.cameras), -1))[..., -architecture.camera_features :].flatten(2)
             change = self.change_scale.fit(embeddings[:, :, -1] - embeddings[:, :, 0])
             loss = loss + INVERSE * error(self.inverse(torch.cat((sights, change), -1)), first, acted)
-            motion = sights.unflatten(-1, (len(vision.cameras), 2, -1))[..., 1, :].flatten(2)
-            loss = (
-                loss
-                + MOTION * error(motion + self.push(first), change.detach(), acted)
-                + SMOOTH * error(motion.detach() + self.push(first).detach(), change, acted)
-            )
+            loss = loss + MOTION * error(self.push(torch.cat((learned, first), -1)), change.detach(), acted)
         if seen:  # the other networks have learned to read the stored descriptions, above all the demonstrations'
             stored = before[..., architecture.spaces.obs_dim :]
             if architecture.clonable:
