@@ -54,9 +54,13 @@ class Batch(NamedTuple):
     """
 
     obs: Tensor
+    """The scaled observations, `architecture.features` wide."""
     action: Tensor
+    """In the networks' units, `architecture.actions` wide: within [-1, 1], or one-hot."""
     next_obs: Tensor
+    """Like `obs`, at the window's end."""
     reward: Tensor
+    """In an update's batch, the discounted sum of the method's own `reward` over the window."""
     discount: Tensor
     """What the value of `next_obs` is multiplied by. Stored rows hold 1, or 0 after a termination."""
     expert: Tensor

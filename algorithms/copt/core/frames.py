@@ -10,7 +10,7 @@ from torch import Tensor
 from copt.core.architecture import Architecture
 from copt.core.batch import Rows
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 1 << 20
 """Images are embedded and copied in pieces of about this size, which bounds the memory that it takes."""
 
 

@@ -21,9 +21,11 @@ class Rule:
     """The update rule by which a step moves one network: an optimiser and its rate."""
 
     rate: PerRun
+    """The learning rate."""
     kind: Literal["adam", "optimistic", "sgd", "sign"] = "adam"
     """`optimistic` is optimistic Adam; `sign` is its very first step, 2·rate·sign(gradient), every time."""
     weight_decay: PerRun = 0.0
+    """As in AdamW."""
     schedule: Callable[[Tensor], Tensor] | None = None
     """The factor on the rate, given how many steps this optimiser has taken, this one included."""
 

@@ -134,7 +134,7 @@ class Replay:
         """Calibrate the cameras, unless they are, on the demonstrations' images or else on the learners' so far."""
         if not self.frames or vision.calibrated:
             return
-        expert, count = len(self.frames.shown) > 0, 4 * self.frames.chunk
+        expert, count = len(self.frames.shown) > 0, max(128, 8 * self.frames.chunk)
         uniform = (torch.arange(count, device=self.steps.device) / count).expand(self.runs, -1)
         if expert or any(ring.stored for ring in self.rings):
             index = self.expert_index(uniform, absorbing=False) if expert else self.policy_index(uniform)

@@ -41,8 +41,11 @@ class Context:
     """What a loss may read."""
 
     nets: Networks
+    """The networks that the method's `networks` returned, as attributes."""
     replay: Replay
+    """The stored steps, the expert's and the learner's."""
     rng: Draws
+    """The only source of random numbers that a loss may use."""
     updates: Tensor
     """Critic steps before this block, as a number on the device."""
 
@@ -61,13 +64,17 @@ class Step:
     """One gradient step on `function`'s loss [runs]; or, if it moves nothing, an action such as a target update."""
 
     name: str
+    """Its loss is logged as `loss/NAME`."""
     function: Callable[..., Tensor | None]
     """Takes the context, and the update's batch if `on_batch`."""
     moves: Mapping[str, Rule] = field(default_factory=dict)
+    """The rule for each network that it trains, by name."""
     every: int = 1
     """Its period, in updates."""
     repeats: int = 1
+    """How often it is taken in a row."""
     on_batch: bool = True
+    """False for a step that draws its own rows."""
     beside: bool = False
     """It shares no network with the other steps, so it runs once a block is labelled, on a GPU in parallel."""
 

@@ -79,7 +79,7 @@ class Camera(nn.Module):
 
     def centred(self, images: Tensor) -> Tensor:
         """Bytes [runs, N, pixels] less the usual image, so that what moves stands out."""
-        return (images - self.background) * self.gain
+        return images.to(torch.float32, copy=True).sub_(self.background).mul_(self.gain)
 
     def _coarse(self, centred: Tensor) -> Tensor:
         return self.coarse(centred.reshape(-1, *self.shape)).mean(-1).unflatten(0, (centred.shape[0], -1))

@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from copt.core.actions import tracked_columns
 from copt.core.architecture import Architecture
 from copt.core.batch import Rows
 from copt.core.features import episodes_of
 from copt.core.method import Method, hyperparameters_of
+from copt.core.vision import Waves
 from copt.methods import chosen
 from copt.spaces import Spaces
 
 PROGRESS = 0.18
 """The least `progress` of a goal task. Gaits measure under 0.1, and manipulation from 0.4 up."""
-COMPARED_PIXELS = 500
+COMPARED_FILMS = 20
 FRAME_BYTES = 2 << 30
 """By default a run's replay keeps no more images than fit in this."""
 FIRST_STEPS = 2000
@@ -50,19 +52,19 @@ class TaskTraits:
     ) -> "TaskTraits":
         """Only whether the environment reports success is used, never what it reports.
 
-        `frames` holds the images of each observation, some of whose pixels are looked at if nothing else varies.
+        `frames` holds the images of each observation, whose outlines are looked at if nothing else varies.
         """
         episodes, reason = episodes_of(demos), None
         if frames is not None and not np.ptp(demos.obs, axis=0).any():
-            some = frames[:, :: frames.shape[1] // COMPARED_PIXELS | 1].astype(np.float32)
-            episodes = np.split(some, np.cumsum([len(episode) for episode in episodes[:-1]]))
+            films = np.split(frames, np.cumsum([len(episode) for episode in episodes[:-1]]))
+            episodes = [_outlines(film, spaces) for film in films[:COMPARED_FILMS]]
         if reports_success:
             reason = "the environment reports success"
         elif progress(episodes) > PROGRESS:
             reason = "the demonstrations end far from where they are halfway"
         continuous, has_actions = not spaces.discrete, demos.action.size > 0
         tracks = continuous and has_actions and max(tracked_columns(demos, spaces)) >= 0
-        counts = len(episodes), len(demos.obs)
+        counts = int(demos.last[:-1].sum()) + 1, len(demos.obs)
         return cls(reason if continuous else None, continuous, *counts, tracks, spaces.pixels, has_actions, not missing)
 
 
@@ -79,6 +81,13 @@ def progress(episodes: list[np.ndarray]) -> float:
 
     shifts = np.median([shift(obs) for obs in episodes], 0)
     return float(np.quantile(shifts[shifts > 0], 0.75, method="lower")) if shifts.any() else 0.0
+
+
+def _outlines(film: np.ndarray, spaces: Spaces) -> np.ndarray:
+    """The lowest frequencies of about a hundred of an episode's images. Single pixels would flicker."""
+    some = torch.tensor(film[:: max(1, len(film) // 100)], dtype=torch.float32)
+    views = zip(spaces.images, some.split([image.width for image in spaces.images], 1), strict=True)
+    return torch.cat([Waves(*of.image_shape[:2], 3)(x.view(-1, *of.image_shape)).flatten(1) for of, x in views], 1).numpy()
 
 
 def for_task(method: Method, traits: TaskTraits, start: Architecture | None = None) -> Method:

@@ -144,8 +144,12 @@ def _require_same_settings(stored: dict[str, Any], current: dict[str, Any]) -> N
 
 
 def _from_version_1(facts: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    """Version 1 kept no settings. All that is known of them is that it used no option added since."""
-    older = [{"early_bias": run.method.early_bias} for run in plan.runs]  # the one option that it may have used
+    """Version 1 kept no settings. All that is known of them is that it used no option added since.
+
+    Options that only change how rows are drawn, cloned or rewarded leave its networks as valid as they were.
+    """
+    harmless = "early_bias", "pretrain_decay", "pretrain_likelihood", "pretrain_early_bias"
+    older = [{key: getattr(run.method, key) for key in harmless} for run in plan.runs]
     return facts | {
         "settings": _settings(plan) | {"hyperparameters": older},
         "evaluated_at": facts["examined"],
