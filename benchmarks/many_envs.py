@@ -11,6 +11,8 @@ from copt.demos.experts import bundled_demos
 from copt.demos.record import record_demos
 from copt.envs import EnvSpec, make_env
 from copt.local import train
+from copt.rollout.evaluation import summarise
+from copt.rollout.play import Act, play
 from copt.scores import score
 
 ENVS = 256
@@ -38,21 +40,29 @@ def swing_up(obs: np.ndarray) -> np.ndarray:
     return np.where(cos > 0.85, -10 * np.arctan2(sin, cos) - 2 * speed, pump).clip(-2, 2)[:, None].astype(np.float32)
 
 
+def mean_return(act: Act) -> float | None:
+    """On Pendulum, over the same 20 starts for the expert and every policy."""
+    return summarise(play(act, "Pendulum-v1", 20, seed=1)).mean_return
+
+
 def measure(quick: bool) -> dict[str, Any]:
     demos = {
-        "pendulums": record_demos(swing_up, EnvSpec("Pendulum-v1"), 10),
         "cartpoles": bundled_demos(EnvSpec(CARTPOLE)),
+        "pendulums": record_demos(swing_up, EnvSpec("Pendulum-v1"), 10),
     }
     figures = {}
     for name, shown in demos.items():
         start = time.process_time()
         trainer = train(f"{__name__}:{name}", shown, envs_per_run=ENVS, env_steps=5_000 if quick else None)
         [curve] = trainer.evaluations
+        last, expert = curve[-1]["mean_return"], shown.mean_return
+        if name == "pendulums":  # its return depends much on the start, so both play the same ones
+            last, expert = mean_return(trainer.policy()), mean_return(swing_up)
         figures[name] = {
-            "expert_return": shown.mean_return,
+            "expert_return": expert,
             "cloned_return": curve[0]["mean_return"],
-            "last_return": curve[-1]["mean_return"],
-            "score": score(curve[-1]["mean_return"], shown.mean_return),
+            "last_return": last,
+            "score": score(last, expert),
             "updates": trainer.progress.updates,
             "cpu_s": time.process_time() - start,
         }

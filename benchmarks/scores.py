@@ -36,7 +36,9 @@ def control(case: str, task: str, args: argparse.Namespace) -> dict[str, Any]:
     """Train on a dm_control task. A score is the mean return as a share of all ten demonstrations'."""
     options = {"env_steps": 100_000, "eval_every": 25_000} | CASES[case]
     options |= {key: value for key in ("env_steps", "eval_every") if (value := getattr(args, key))}
-    spec = EnvSpec(f"dm_control/{task}", **{key: options.pop(key) for key in ("pixels", "policy_keys") if key in options})
+    spec = EnvSpec(
+        f"dm_control/{task}", **{key: options.pop(key) for key in ("pixels", "policy_keys") if key in options}
+    )
     path = args.data / f"{task}.npz"
     demos, _ = prepare_demos(path, spec, ReadOptions(action=options.pop("action", None)))
     trainer = copt.train(spec, demos, method=args.method, seeds=[args.seed], **options)

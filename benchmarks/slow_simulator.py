@@ -11,11 +11,9 @@ from typing import Any
 
 import gymnasium
 
-from benchmarks.many_envs import swing_up
+from benchmarks.many_envs import mean_return, swing_up
 from copt.demos.record import record_demos
 from copt.envs import EnvSpec
-from copt.rollout.evaluation import summarise
-from copt.rollout.play import Act, play
 from copt.scores import score
 
 SLEEP_S = 0.01
@@ -32,11 +30,6 @@ class SlowPendulum(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         time.sleep(SLEEP_S)
         return super().step(action)
-
-
-def mean_return(act: Act) -> float | None:
-    """Over the same 20 starts for the expert and every policy."""
-    return summarise(play(act, "Pendulum-v1", 20, seed=1)).mean_return
 
 
 def time_to_target(runners: int, seed: int, budget: int = BUDGET) -> dict[str, Any]:

@@ -150,7 +150,11 @@ class Method(MethodBatches):
         refits = super().refits(architecture)
         if refits and used(self.anchor_weight):
             rule = Rule(self.pretrain_rate / 10, weight_decay=self.pretrain_weight_decay)
-            refits.append(Refit(Step("recloning", loss, {"clone": rule}, on_batch=False), RECLONING_PER_STEP, 0, refits[-1].growth))
+            refits.append(
+                Refit(
+                    Step("recloning", loss, {"clone": rule}, on_batch=False), RECLONING_PER_STEP, 0, refits[-1].growth
+                )
+            )
         return refits
 
     def pretraining(self) -> list[Phase]:

@@ -72,7 +72,9 @@ class MethodAnnotations(Settings):
             shown = self.camera_batch // 4 * _has_frames(architecture)
             step = self._vision_step("vision", shown, self.camera_batch - shown, Rule(self.camera_rate))
             first = 0 if self.camera_pretraining(architecture) else self.camera_pretrain_steps
-            refits.append(Refit(step, self.camera_updates_per_step, first, 1, lambda nets, to: to.describe(nets.vision)))
+            refits.append(
+                Refit(step, self.camera_updates_per_step, first, 1, lambda nets, to: to.describe(nets.vision))
+            )
         if architecture.incomplete:
 
             def loss(ctx: Context) -> Tensor:

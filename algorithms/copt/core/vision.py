@@ -60,7 +60,12 @@ class Camera(nn.Module):
         self.scale = Standardiser(runs, features * lags)
         self.motion = nn.Sequential(*mlp(runs, (OUTLINE + features) * lags, hidden, features, depth=1) * (lags > 1))
         self.coarse = Waves(*sides, isqrt(OUTLINE))
-        calibrated = {"background": (1, image.width), "gain": (1, 1), "whitening": (OUTLINE, OUTLINE), "pace": (1, lags, 1)}
+        calibrated = {
+            "background": (1, image.width),
+            "gain": (1, 1),
+            "whitening": (OUTLINE, OUTLINE),
+            "pace": (1, lags, 1),
+        }
         for name, shape in calibrated.items():
             self.register_buffer(name, torch.zeros(runs, *shape))
 

@@ -62,7 +62,9 @@ class VisionLosses(nn.Module):
         self.state, self.state_scale = Dense(runs, sights, len(private), last=True), Standardiser(runs, len(private))
         self.cloning = nn.Sequential(*mlp(runs, sights + len(known), 2 * hidden, architecture.actions, normed=1))
         self.change_scale = Standardiser(runs, cameras * architecture.embedding)
-        self.inverse = nn.Sequential(*mlp(runs, sights + cameras * architecture.embedding, hidden, spaces.action_dim, normed=1))
+        self.inverse = nn.Sequential(
+            *mlp(runs, sights + cameras * architecture.embedding, hidden, spaces.action_dim, normed=1)
+        )
         self.push = Dense(runs, cameras * features + spaces.action_dim, cameras * architecture.embedding, last=True)
 
     def forward(self, ctx: Context, shown: int, seen: int, shift: float) -> Tensor:

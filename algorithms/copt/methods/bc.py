@@ -41,4 +41,7 @@ class Bc(Method):
         return []
 
 
-METHODS = {"bc": Bc(), "bc-paper": replace(Bc(**PUBLISHED), loss="squared-error", pretrain_steps=10_000, pretrain_rate=3e-4)}
+METHODS = {
+    "bc": Bc(),
+    "bc-paper": replace(Bc(**PUBLISHED), loss="squared-error", pretrain_steps=10_000, pretrain_rate=3e-4),
+}

@@ -119,7 +119,9 @@ class CoptAil(DensityReward):
         inputs = architecture.present().width * (1 if used(self.ending_share) else 2)
         own = {"discriminator": Scorer(runs, inputs, self.width), "level": Constant(runs)}
         if used(self.distance_weight):
-            own["discriminator"].register_buffer("landmarks", torch.zeros(runs, LANDMARKS, architecture.present().width))
+            own["discriminator"].register_buffer(
+                "landmarks", torch.zeros(runs, LANDMARKS, architecture.present().width)
+            )
         return super().networks(runs, architecture) | own
 
     def move(self, nets: Networks, batch: Batch) -> Tensor:

@@ -87,7 +87,9 @@ def _outlines(film: np.ndarray, spaces: Spaces) -> np.ndarray:
     """The lowest frequencies of about a hundred of an episode's images. Single pixels would flicker."""
     some = torch.tensor(film[:: max(1, len(film) // 100)], dtype=torch.float32)
     views = zip(spaces.images, some.split([image.width for image in spaces.images], 1), strict=True)
-    return torch.cat([Waves(*of.image_shape[:2], 3)(x.view(-1, *of.image_shape)).flatten(1) for of, x in views], 1).numpy()
+    return torch.cat(
+        [Waves(*of.image_shape[:2], 3)(x.view(-1, *of.image_shape)).flatten(1) for of, x in views], 1
+    ).numpy()
 
 
 def for_task(method: Method, traits: TaskTraits, start: Architecture | None = None) -> Method:
