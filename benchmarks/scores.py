@@ -1,7 +1,7 @@
 """Scores with default settings: `python -m benchmarks.scores CASE [TASK...] --data FOLDER`.
 
 The folder holds `TASK.npz` for each dm_control task, and `pusht.zarr`. Each line of output is one run: its scores from
-the first evaluation to the last, the CPU time that it took with compiling and evaluation, and the process's peak memory.
+the first evaluation to the last, the CPU time that it took with compiling and evaluation, and the peak memory.
 """
 
 import argparse

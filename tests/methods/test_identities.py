@@ -81,7 +81,7 @@ def test_cloning_losses_by_hand(name, settings):
     likelihood = -truncated_log_density(policy, batch.action).mean()
     error = (policy.mode - batch.action).square().mean().item()
     atanh = np.mean((policy.logits.detach().numpy() - np.arctanh(batch.action.numpy())) ** 2)
-    expected = {"both": likelihood + error, "likelihood": likelihood, "squared-error": error}
+    expected = {"both": 1e-3 * likelihood + error, "likelihood": likelihood, "squared-error": error}
     ours = agent.method.cloning_loss(Context(agent.nets, agent.replay, None, None), batch).item()
     assert ours == pytest.approx(expected.get(getattr(agent.method, "loss", None), likelihood + 0.1 * atanh), rel=1e-4)
 

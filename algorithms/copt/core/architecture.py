@@ -44,6 +44,8 @@ class Architecture:
     camera_features: int = 0
     lags: tuple[int, ...] = (0,)
     """A camera's view is described from its images of so many steps ago."""
+    full_state: bool = False
+    """Whether the vector parts describe the whole scene, so that only the policy needs the cameras."""
     missing: tuple[str, ...] = ()
     """The parts of the observation that the recordings lack."""
     actionless: bool = False
@@ -122,12 +124,22 @@ class Architecture:
 
     def present(self, *, derived: bool = True) -> "View":
         """What the recordings hold of the newest frame, for a network that compares them with the learner's steps."""
-        return self._view([self.history - 1], self.missing, derived)
+        return self._view([self.history - 1], self._not_compared, derived)
 
     @property
-    def recorded(self) -> "View":
-        """What the recordings hold of the whole history."""
-        return self._view(range(self.history), self.missing)
+    def compared(self) -> "View":
+        """The same of the whole history."""
+        return self._view(range(self.history), self._not_compared)
+
+    @property
+    def _not_compared(self) -> tuple[str, ...]:
+        state_recorded = self.full_state and self.spaces.columns.keys().isdisjoint(self.missing)
+        return (*self.missing, *(self.spaces.frame_columns if state_recorded else ()))
+
+    @property
+    def for_critic(self) -> "View":
+        """What a critic reads."""
+        return self._view(range(self.history), self.spaces.frame_columns if self.full_state else ())
 
     @property
     def for_policy(self) -> "View":

@@ -37,6 +37,9 @@ class MethodAnnotations(Settings):
     """Steps of the cameras' networks before the policy is cloned."""
     camera_updates_per_step: Annotated[float, Range(0, 1e3)] = 0.15
     """Steps of the cameras' networks for each environment step."""
+    full_state: bool = True
+    """If `env.policy_keys` hides some vector parts, they and the other vectors describe the whole scene. The critic and
+    the reward then learn sooner without the cameras."""
     completion_rate: Scalar = 2e-3
     """Adam's rate for the model that infers the actions or parts that the recordings lack."""
     completion_steps: Count = 1500

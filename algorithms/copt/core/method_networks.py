@@ -97,6 +97,7 @@ class MethodNetworks(
             angles=wrapping_columns(demos) if self.derived_inputs and demos else (),
             camera_width=self.camera_width * bool(spaces.images),
             camera_features=self.camera_features * bool(spaces.images),
+            full_state=self.full_state and bool(spaces.images) and not spaces.columns.keys().isdisjoint(spaces.hidden),
             lags=(0, *(4**place for place in range(self.camera_frames - 1 if spaces.images else 0))),
         )
 

@@ -30,14 +30,15 @@ class Critic(nn.Module):
     ) -> None:
         super().__init__()
         self.heads, self.discrete = heads, architecture.spaces.discrete
-        features, actions = architecture.features, architecture.actions
+        self.view = architecture.for_critic
+        features, actions = self.view.width, architecture.actions
         self.trunk = nn.Sequential(*(trunk(runs, features, trunk_width) if trunk_width else []))
         inputs = (trunk_width or features) + (0 if self.discrete else actions)
         outputs = actions if self.discrete else 1
         self.layers = nn.Sequential(*mlp(runs * heads, inputs, width, outputs, normed=normed, activation=activation))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = self.trunk(obs)
+        x = self.trunk(self.view(obs))
         if not self.discrete:
             x = torch.cat((x, action), -1)
         runs, rows, inputs = x.shape

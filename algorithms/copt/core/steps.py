@@ -22,6 +22,7 @@ class Networks(nn.Module):
     def __init__(self, architecture: Architecture, networks: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.architecture = architecture
+        self.compared = architecture.compared
         self.discrete = architecture.spaces.discrete
         for name, network in networks.items():
             self.add_module(name, network)
@@ -31,6 +32,11 @@ class Networks(nn.Module):
         if not self.architecture.absorbing:
             return values
         return torch.where(obs[..., -1:] > 0 if values.ndim == 3 else obs[..., -1] > 0, otherwise, values)
+
+    def pair(self, batch: Batch) -> Tensor:
+        """`batch.pair` for a reward to read: parts that the recordings lack give way to zeros."""
+        zeros = batch.obs.new_zeros(*batch.obs.shape[:-1], self.architecture.features - self.compared.width)
+        return torch.cat((self.compared(batch.obs), zeros, batch.action), -1) if zeros.numel() else batch.pair
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name)

@@ -95,7 +95,7 @@ class DensityReward(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class CoptAil(DensityReward):
-    """Departs from the paper: the reward adds a discriminator f(s, s') and a distance, and the actor keeps a cloning term."""
+    """Departs from the paper: the reward adds a discriminator and a distance, and the actor a cloning term."""
 
     reward_networks = ("density", "level", "discriminator")
 

@@ -40,14 +40,14 @@ class Dac(Method):
         return super().networks(runs, architecture) | {"discriminator": scorer}
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
-        logit = nets.discriminator(batch.pair)
+        logit = nets.discriminator(nets.pair(batch))
         if self.reward_form == "logit":
             return logit
         return softplus(logit) if self.reward_form == "positive" else -softplus(-logit)
 
     def reward_loss(self, ctx: Context) -> Tensor:
         """The logistic loss, with a gradient penalty centred on 1."""
-        rows = ctx.contrast(self.reward_rows).pair
+        rows = ctx.nets.pair(ctx.contrast(self.reward_rows))
         return contrast_loss(ctx, ctx.nets.discriminator, rows, discriminator_loss, self.penalty_weight, centre=1)
 
     def reward_steps(self) -> list[Step]:

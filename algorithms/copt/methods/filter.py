@@ -53,11 +53,11 @@ class Filter(Method):
         return super().networks(runs, architecture) | {"reward": Scorer(runs, architecture.pair, self.width)}
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
-        return nets.reward(batch.pair)
+        return nets.reward(nets.pair(batch))
 
     def reward_loss(self, ctx: Context) -> Tensor:
         """E_π[r] - E_E[r] on the reward's own rollouts, with a gradient penalty."""
-        rows = ctx.contrast(self.reward_rows, ROLLOUTS).pair
+        rows = ctx.nets.pair(ctx.contrast(self.reward_rows, ROLLOUTS))
         return contrast_loss(ctx, ctx.nets.reward, rows, moment_loss, self.penalty_weight, centre=SLOPE)
 
     def cycle_steps(self) -> list[Step]:

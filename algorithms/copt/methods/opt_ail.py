@@ -31,11 +31,11 @@ class OptAil(AuthorsCloning):
         return super().networks(runs, architecture) | {"reward": nn.Sequential(scorer, nn.Tanh())}
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
-        return nets.reward(batch.pair)
+        return nets.reward(nets.pair(batch))
 
     def reward_loss(self, ctx: Context) -> Tensor:
         """E_π[r] - E_E[r], with a gradient penalty centred on 1."""
-        rows = ctx.contrast(self.reward_rows).pair
+        rows = ctx.nets.pair(ctx.contrast(self.reward_rows))
         return contrast_loss(ctx, ctx.nets.reward, rows, moment_loss, self.penalty_weight, centre=1)
 
     def reward_steps(self) -> list[Step]:

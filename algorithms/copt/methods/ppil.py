@@ -58,7 +58,7 @@ class Ppil(Method):
         return super().networks(runs, architecture) | {"reward": Scorer(runs, architecture.pair, self.width)}
 
     def reward(self, nets: Networks, batch: Batch) -> Tensor:
-        return nets.reward(batch.pair)
+        return nets.reward(nets.pair(batch))
 
     def window_reward(self, ctx: Context, index: Tensor, length: Tensor) -> None:
         """The loss computes the reward itself, with its gradient."""
