@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from toy_tasks import slide
+from toy_tasks import TINY, demonstrations, slide, tiny
 
-from benchmarks.peers import curve
+import copt
+from benchmarks.peers import curve, ours
 from benchmarks.peers.__main__ import main
 from copt.rollout.play import play
 
@@ -44,3 +45,20 @@ def test_it_refuses_before_any_run(tmp_path, monkeypatch, capsys, task, message)
         main()
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "out").exists()
+
+
+def test_our_run_learns_what_copt_train_does(tmp_path, monkeypatch):
+    method, demos = tiny("copt-ail"), demonstrations(slide())
+    monkeypatch.setattr(ours, "build_method", lambda name: method)
+    monkeypatch.setattr(ours, "EVALUATE_EVERY", 40)
+    monkeypatch.setattr(curve, "TARGET", np.inf)
+    monkeypatch.setattr("copt.training.plan.default_env_steps", lambda envs: 80)
+    policies = []
+    monkeypatch.setattr(curve, "play", lambda act, *args: policies.append(act) or play(act, *args))
+    ours.train(slide(), demos, 1, tmp_path / "curve")
+    assert [point.steps for point in curve.read_curve(tmp_path / "curve")] == [0, 40, 80]
+
+    settings = {key: value for key, value in TINY.items() if key in method.names()}
+    expected = copt.train(slide(), demos, hyperparameters=settings, seeds=[1], device="cpu").policy()
+    obs = demos.transitions().obs
+    np.testing.assert_allclose(policies[-1](obs), expected.act(obs), atol=1e-4)
