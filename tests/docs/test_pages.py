@@ -49,7 +49,8 @@ def briefly():
         return load(source, [*overrides, *tiny, *["demos.expert.env_steps=100"] * bool(whole.demos.expert)])
 
     def make_briefly(cls, *arguments, **options):
-        return make(cls, *arguments, **options | {"env_steps": 100, "eval_episodes": 1})
+        short = {"env_steps": min(options.get("env_steps") or 600, 600), "eval_episodes": 1}
+        return make(cls, *arguments, **options | short)
 
     with pytest.MonkeyPatch.context() as patch, local_ray(num_cpus=2):
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
@@ -108,7 +109,7 @@ def runnable(text):
 
 def run_command(words, expected):
     words = [path for word in words for path in (sorted(glob.glob(word)) if "*" in word else []) or [word]]
-    words = list(map(os.path.expanduser, words))
+    words = [re.sub(r"^env_steps=.*", "env_steps=200", os.path.expanduser(word)) for word in words]  # on resuming too
     if words[0] == "copt":
         status = main(words[1:])
     else:
@@ -116,7 +117,13 @@ def run_command(words, expected):
     assert status == expected, words
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page) and page not in GUIDES])
+def has_work(page):
+    texts = [block.text for block in blocks_of(page) if block.language == "python"]
+    texts += [" ".join(words) for block in blocks_of(page) if block.language == "sh" for words in block.commands()]
+    return page not in GUIDES and any(map(runnable, texts))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if has_work(page)])
 def test_the_page_runs(page, prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
     monkeypatch.syspath_prepend(Path.cwd())
