@@ -10,8 +10,7 @@ from copt.core.vision import Waves
 from copt.spaces import Part
 
 SKETCH_FREQUENCIES = 6
-IMAGE, CLONE, STATE, INVERSE, MOTION, INERTIA = 5.0, 1.0, 5.0, 1.0, 0.3, 1.0
-"""The weights of the loss's terms."""
+WEIGHTS = {"image": 5.0, "cloning": 1.0, "state": 5.0, "inverse": 1.0, "change": 0.3, "inertia": 1.0}
 
 
 def shifted(images: Tensor, shape: tuple[int, int, int], offsets: Tensor) -> Tensor:
@@ -42,78 +41,88 @@ class Sketch(nn.Module):
 
 
 class VisionLosses(nn.Module):
-    """The small networks that read a camera's description in training, and are then left behind.
+    """The small networks that read the cameras' descriptions in training, and are then left behind.
 
-    A description has to show the image again, the expert's next actions, the action that was just taken, how the view
-    is about to change, and whatever the simulator tells training but not the policy.
+    A description has to show the `image` again, the expert's next actions (`cloning`), the `state` that is hidden from
+    the policy, the action behind a step (`inverse`) and the `change` that an action makes. With `inertia` it also stays
+    near the stored description, which the other networks have learned to read.
     """
+
+    private: Tensor
+    public: Tensor
 
     def __init__(self, runs: int, architecture: Architecture) -> None:
         super().__init__()
         self.architecture, spaces = architecture, architecture.spaces
         hidden, features, cameras = 8 * architecture.camera_width, architecture.camera_features, len(spaces.images)
-        self.sketches = nn.ModuleList(Sketch(runs, image, features, hidden) for image in spaces.images)
-        unread = set(architecture.columns_of([*spaces.hidden, *architecture.missing]))
-        private = [column for column in architecture.columns_of(spaces.hidden) if column < spaces.obs_dim]
-        known = [column for column in range(spaces.obs_dim) if column not in unread]
-        for name, columns in ("private", private), ("known", known):
+        private = architecture.columns_of(set(spaces.hidden) & set(spaces.columns))
+        public = architecture.columns_of(set(spaces.columns) - {*spaces.hidden, *architecture.missing})
+        for name, columns in ("private", private), ("public", public):
             self.register_buffer(name, torch.tensor(columns, dtype=torch.int64), persistent=False)
-        sights = cameras * architecture.sight
+        sights, embeddings = cameras * architecture.sight, cameras * architecture.embedding
+        self.sketches = nn.ModuleList(Sketch(runs, image, features, hidden) for image in spaces.images)
+        self.cloning = nn.Sequential(*mlp(runs, sights + len(public), 2 * hidden, architecture.actions, normed=1))
         self.state, self.state_scale = Dense(runs, sights, len(private), last=True), Standardiser(runs, len(private))
-        self.cloning = nn.Sequential(*mlp(runs, sights + len(known), 2 * hidden, architecture.actions, normed=1))
-        self.change_scale = Standardiser(runs, cameras * architecture.embedding)
-        self.inverse = nn.Sequential(
-            *mlp(runs, sights + cameras * architecture.embedding, hidden, spaces.action_dim, normed=1)
-        )
-        self.push = Dense(runs, cameras * features + spaces.action_dim, cameras * architecture.embedding, last=True)
+        self.inverse = nn.Sequential(*mlp(runs, sights + embeddings, hidden, spaces.action_dim, normed=1))
+        self.change = Dense(runs, cameras * features + spaces.action_dim, embeddings, last=True)
+        self.change_scale = Standardiser(runs, embeddings)
+
+    def _draw(self, ctx: Context, shown: int, seen: int) -> tuple[Tensor, Tensor]:
+        """Transitions, and their images [runs, B, lags (+ 1), pixels]. With motion, the last is where each arrives."""
+        replay, index, frames = ctx.replay, [], []
+        assert replay.frames
+        for expert, count in (True, shown), (False, seen):
+            if count:
+                uniform = ctx.rng.uniform(count)
+                index.append(replay.expert_index(uniform, absorbing=False) if expert else replay.policy_index(uniform))
+                slots = replay.lagged(replay.before(index[-1]))
+                slots = torch.cat((slots, index[-1][..., None]), -1) if slots.shape[-1] > 1 else slots
+                frames.append(replay.frames.images(slots, expert=expert))
+        return torch.cat(index, 1), torch.cat(frames, 1)
+
+    def _embed(self, ctx: Context, frames: Tensor, shift: float) -> tuple[Tensor, Tensor]:
+        """The embeddings of `frames`, each transition's shifted alike, and the error of their sketches."""
+        vision, (_, rows, moments, _) = ctx.nets.vision, frames.shape
+        offsets = shift * (2 * ctx.rng.uniform(rows, 2) - 1).repeat_interleave(moments, 1)
+        embeddings, errors = [], []
+        for camera, sketch, images in zip(vision.cameras, self.sketches, vision.images(frames), strict=True):
+            moved = images.flatten(1, 2)
+            if shift:
+                moved = shifted(moved, camera.shape, (offsets * camera.shape[0]).round().long())
+            embeddings.append(camera.embed(camera.centred(moved)).unflatten(1, (rows, moments)))
+            errors.append(sketch(embeddings[-1][:, :, 0, OUTLINE:], camera.centred(images[:, :, 0])))
+        return torch.cat(embeddings, -1), torch.stack(errors).sum(0)
 
     def forward(self, ctx: Context, shown: int, seen: int, shift: float) -> Tensor:
-        """The loss on `shown` fresh transitions of the demonstrations and `seen` of the learner's."""
-        architecture, replay, vision, rng = self.architecture, ctx.replay, ctx.nets.vision, ctx.rng
-        assert replay.frames
-        moving, sides = len(architecture.lags) > 1, {}
-        if shown:
-            sides[True] = replay.expert_index(rng.uniform(shown), absorbing=False)
-        if seen:
-            sides[False] = replay.policy_index(rng.uniform(seen))
-        windows = {side: replay.lagged(replay.before(index)) for side, index in sides.items()}
-        if moving:
-            windows = {side: torch.cat((windows[side], index[..., None]), -1) for side, index in sides.items()}
-        frames = torch.cat([replay.frames.images(slots, expert=side) for side, slots in windows.items()], 1)
-        index = torch.cat(list(sides.values()), 1)
-        before, action = replay.stored(replay.before(index)).obs, replay[index].action
-        offsets = (2 * rng.uniform(shown + seen, 1, 2) - 1).expand(-1, -1, frames.shape[2], -1).flatten(1, 2)
-
-        loss, embedded = 0, []
-        for camera, sketch, images in zip(vision.cameras, self.sketches, vision.images(frames), strict=True):
-            newest = camera.centred(images[:, :, 0])
-            images = images.flatten(1, 2)
-            if shift:
-                images = shifted(images, camera.shape, (offsets * shift * camera.shape[0]).round().long())
-            embedded.append(camera.embed(camera.centred(images)).unflatten(1, frames.shape[1:3]))
-            loss = loss + IMAGE * sketch(embedded[-1][:, :, 0, OUTLINE:], newest)
-        embeddings = torch.cat(embedded, -1)
-        sights = vision.describe(embeddings[:, :, : len(architecture.lags)], fit=True)
-
-        def error(found: Tensor, target: Tensor, rows: slice = slice(None)) -> Tensor:
-            return (found - target)[:, rows].abs().mean((1, 2))
+        """The loss on `shown` fresh transitions of the demonstrations followed by `seen` of the learner's."""
+        architecture, spaces, terms = self.architecture, self.architecture.spaces, {}
+        index, frames = self._draw(ctx, shown, seen)
+        obs, action = ctx.replay.stored(ctx.replay.before(index)).obs, ctx.replay[index].action
+        embeddings, terms["image"] = self._embed(ctx, frames, shift)
+        sights = ctx.nets.vision.describe(embeddings[:, :, : len(architecture.lags)], fit=True)
 
         if shown and not architecture.actionless:
-            known = replay.scaling.encoder.scaled(before).index_select(-1, self.known)
-            loss = loss + CLONE * error(self.cloning(torch.cat((sights, known), -1)[:, :shown]), action[:, :shown])
-        whole = slice(shown if set(architecture.missing) & set(architecture.spaces.hidden) else 0, None)
-        if len(self.private) and (seen or not whole.start):
-            target = self.state_scale.fit(before.index_select(-1, self.private)[:, whole])
-            loss = loss + STATE * error(self.state(sights[:, whole]), target)
-        acted = slice(shown * architecture.actionless, None)
-        if moving and (seen or not acted.start):
-            first = action[..., : architecture.spaces.action_dim]
-            learned = sights.unflatten(-1, (len(vision.cameras), -1))[..., -architecture.camera_features :].flatten(2)
-            change = self.change_scale.fit(embeddings[:, :, -1] - embeddings[:, :, 0])
-            loss = loss + INVERSE * error(self.inverse(torch.cat((sights, change), -1)), first, acted)
-            loss = loss + MOTION * error(self.push(torch.cat((learned, first), -1)), change.detach(), acted)
-        if seen:  # the other networks have learned to read the stored descriptions, above all the demonstrations'
-            stored = before[..., architecture.spaces.obs_dim :]
-            if architecture.clonable:
-                loss = loss + INERTIA * (error(sights, stored, slice(shown or None)) + error(sights, stored) / 10)
-        return loss
+            public = ctx.replay.scaling.encoder.scaled(obs).index_select(-1, self.public)
+            terms["cloning"] = _error(self.cloning(torch.cat((sights, public), -1)[:, :shown]), action[:, :shown])
+        # What was only inferred for the demonstrations teaches nothing, so the terms below may start after their rows.
+        first = shown * bool(set(architecture.missing) & set(spaces.hidden))
+        if len(self.private) and first < shown + seen:
+            state = self.state_scale.fit(obs[:, first:].index_select(-1, self.private))
+            terms["state"] = _error(self.state(sights[:, first:]), state)
+        first = shown * architecture.actionless
+        if len(architecture.lags) > 1 and first < shown + seen:
+            known, taken = sights[:, first:], action[:, first:, : spaces.action_dim]
+            change = self.change_scale.fit(embeddings[:, first:, -1] - embeddings[:, first:, 0])
+            motion = known.unflatten(-1, (len(spaces.images), -1))[..., -architecture.camera_features :].flatten(2)
+            terms["inverse"] = _error(self.inverse(torch.cat((known, change), -1)), taken)
+            terms["change"] = _error(self.change(torch.cat((motion, taken), -1)), change.detach())
+        if seen and architecture.clonable:
+            stored = obs[..., spaces.obs_dim :]
+            terms["inertia"] = _error(sights, stored) / 10 + (
+                _error(sights[:, :shown], stored[:, :shown]) if shown else 0
+            )
+        return torch.stack([WEIGHTS[name] * term for name, term in terms.items()]).sum(0)
+
+
+def _error(found: Tensor, target: Tensor) -> Tensor:
+    return (found - target).abs().mean((1, 2))

@@ -123,7 +123,10 @@ def decision(method: Method, traits: TaskTraits) -> list[str]:
 
 def _camera_defaults(method: Method, traits: TaskTraits, task: str) -> dict[str, Any]:
     defaults: dict[str, Any] = {"replay_size": min(method.replay_size, max(1000, FRAME_BYTES // traits.pixels))}
-    return defaults | ({"camera_frames": 1 if traits.target_positions else 2} if task == "goal" else {})
+    if task == "goal":  # a scene is rich and changes slowly, and the policy stays near its clone
+        defaults["camera_frames"] = 1 if traits.target_positions else 2
+        defaults["camera_pretrain_steps"] = int(np.clip(round(0.6 * traits.steps, -2), 1500, 20_000))
+    return defaults
 
 
 def _completion_defaults(method: Method, traits: TaskTraits) -> dict[str, Any]:
