@@ -1,7 +1,7 @@
 """Scores with default settings: `python -m benchmarks.scores CASE [TASK...] --data FOLDER`.
 
 The folder holds `TASK.npz` for each dm_control task, and `pusht.zarr`. Each line of output is one run: its scores from
-the first evaluation to the last, the CPU time that it took with compiling and evaluation, and the peak memory.
+the first evaluation to the last, the CPU time that its stack took with compiling and evaluation, and the peak memory.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 import copt
@@ -29,21 +30,45 @@ CASES: dict[str, dict[str, Any]] = {
     "camera-with-state": {"policy_keys": ("pixels",)},
     "camera": {"pixels": True},
 }
+UPRIGHT_COLUMN, UPRIGHT = 47, 0.4
+QUADRUPED_RETURN = 992.6
+"""Those recordings hold no rewards, so this is the mean return that their source gives."""
 PUSHT = EnvSpec("gym_pusht:gym_pusht/PushT-v0", {"obs_type": "pixels_agent_pos"})
 
 
-def control(case: str, task: str, args: argparse.Namespace) -> dict[str, Any]:
-    """Train on a dm_control task. A score is the mean return as a share of all ten demonstrations'."""
+class UprightStarts(gymnasium.Wrapper):
+    """quadruped-walk from the starts that its recordings cover. The stock task starts in any orientation."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        obs, info = self.env.reset(seed=seed)
+        while obs[UPRIGHT_COLUMN] < UPRIGHT:
+            obs, info = self.env.reset()
+        return obs, info
+
+
+def upright_quadruped() -> gymnasium.Env:
+    """The factory of that task."""
+    return UprightStarts(make_env("dm_control/quadruped-walk"))
+
+
+def control(case: str, task: str, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Train on a dm_control task. A score is the mean return as a share of all the demonstrations'."""
     options = {"env_steps": 100_000, "eval_every": 25_000} | CASES[case]
     options |= {key: value for key in ("env_steps", "eval_every") if (value := getattr(args, key))}
-    spec = EnvSpec(
-        f"dm_control/{task}", **{key: options.pop(key) for key in ("pixels", "policy_keys") if key in options}
-    )
-    path = args.data / f"{task}.npz"
+    cameras = {key: options.pop(key) for key in ("pixels", "policy_keys") if key in options}
+    quadruped, path = task == "quadruped-walk", next(args.data.rglob(f"{task}.npz"))
+    spec = EnvSpec("benchmarks.scores:upright_quadruped" if quadruped else f"dm_control/{task}", **cameras)
     demos, _ = prepare_demos(path, spec, ReadOptions(action=options.pop("action", None)))
-    trainer = copt.train(spec, demos, method=args.method, seeds=[args.seed], **options)
-    [curve], expert = trainer.evaluations, copt.read_demos(path).mean_return
-    return {"scores": {point["env_steps"]: round(point["mean_return"] / expert, 3) for point in curve}}
+    trainer = copt.train(spec, demos, **_training(args), **options)
+    expert = QUADRUPED_RETURN if quadruped else copt.read_demos(path).mean_return
+    return [
+        {"scores": {point["env_steps"]: round(point["mean_return"] / expert, 3) for point in curve}}
+        for curve in trainer.evaluations
+    ]
+
+
+def _training(args: argparse.Namespace) -> dict[str, Any]:
+    return {"method": args.method, "hyperparameters": args.set, "seeds": args.seeds, "device": args.device}
 
 
 def filmed_pusht(path: Path) -> Demos:
@@ -63,29 +88,33 @@ def filmed_pusht(path: Path) -> Demos:
         return Demos(seen, parts=env.spaces.parts, images=env.spaces.images)
 
 
-def pusht(args: argparse.Namespace) -> dict[str, Any]:
+def pusht(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Clone PushT from its camera. The figure is the mean of each of 50 episodes' best reward."""
     demos = filmed_pusht(next(args.data.rglob("pusht.zarr")))
-    [[point]] = copt.train(PUSHT, demos, method="bc", seeds=[args.seed], eval_episodes=50).evaluations
-    return {"best_reward": round(point["metrics"]["eval/best_reward"], 3)}
+    curves = copt.train(PUSHT, demos, **_training(args) | {"method": "bc"}, eval_episodes=50).evaluations
+    return [{"best_reward": round(point["metrics"]["eval/best_reward"], 3)} for [point] in curves]
 
 
 def main() -> None:
-    """Print one line of JSON for each task."""
+    """Print one line of JSON for each task and seed."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scores", description=__doc__)
     parser.add_argument("case", choices=[*CASES, "pusht"])
     parser.add_argument("tasks", nargs="*", help="by default all eight")
     parser.add_argument("--data", type=Path, default=Path())
     parser.add_argument("--method", default="copt-ail")
-    parser.add_argument("--seed", type=int, default=11)
+    parser.add_argument("--set", type=json.loads, default={}, help="hyperparameters, as a JSON object")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11], help="they are trained as one stack")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--env-steps", type=int)
     parser.add_argument("--eval-every", type=int)
     args = parser.parse_args()
     for task in ["pusht"] if args.case == "pusht" else args.tasks or EIGHT:
         started = time.process_time()
-        found = pusht(args) if args.case == "pusht" else control(args.case, task, args)
-        found |= {"cpu_s": round(time.process_time() - started), "peak_mb": resource.getrusage(0).ru_maxrss >> 10}
-        print(json.dumps({"case": args.case, "task": task, "seed": args.seed} | found), flush=True)
+        runs = pusht(args) if args.case == "pusht" else control(args.case, task, args)
+        cost = {"cpu_s": round(time.process_time() - started), "peak_mb": resource.getrusage(0).ru_maxrss >> 10}
+        for seed, found in zip(args.seeds, runs, strict=True):
+            named = {"case": args.case, "task": task, "method": args.method, "set": args.set, "seed": seed}
+            print(json.dumps(named | found | cost), flush=True)
 
 
 if __name__ == "__main__":
