@@ -12,6 +12,7 @@ import scipy.io
 import zarr
 from camera_tasks import homing, seen
 
+import copt
 from copt.demos.check import check_demos, prepare_demos
 from copt.demos.dataset import Demos, Episode
 from copt.demos.readers import ReadOptions, read_demos
@@ -200,3 +201,18 @@ def test_the_repair_of_swapped_columns_works_where_parts_are_missing(tmp_path):
     fitted, _ = prepare_demos(path, spec, ReadOptions(column_order="1,0,2"))
     assert fitted.missing == ("velocity",)
     np.testing.assert_array_equal(fitted.episodes.obs, demos.episodes.obs * [1, 1, 1, 0, 0])
+
+
+def test_ignored_actions_change_no_weight(tmp_path):
+    episodes = record_demos(homing, VECTORS, 6).episodes
+    settings = {"width": 16, "pretrain_steps": 4, "completion_steps": 4, "learning_starts": 20, "random_steps": 20}
+
+    def weights(name, change):
+        np.savez(tmp_path / name, obs=[one.obs for one in episodes], actions=[change(one.action) for one in episodes])
+        demos, _ = prepare_demos(tmp_path / name, VECTORS, NONE)
+        trainer = copt.train(VECTORS, demos, hyperparameters=settings, env_steps=600, eval_episodes=1)
+        assert trainer.progress.pretrain_updates == 4
+        return np.concatenate([value.ravel() for key, value in trainer.learner.state().items() if "nets." in key])
+
+    ignored = weights("true.npz", np.copy)
+    np.testing.assert_array_equal(weights("corrupt.npz", lambda action: 9 - 50 * action[::-1]), ignored)
