@@ -53,9 +53,9 @@ def upright_quadruped() -> gymnasium.Env:
 
 def control(case: str, task: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     """Train on a dm_control task. A score is the mean return as a share of all the demonstrations'."""
-    options = {"env_steps": 100_000, "eval_every": 25_000} | CASES[case]
+    options: dict[str, Any] = {"env_steps": 100_000, "eval_every": 25_000} | CASES[case]
     options |= {key: value for key in ("env_steps", "eval_every") if (value := getattr(args, key))}
-    cameras = {key: options.pop(key) for key in ("pixels", "policy_keys") if key in options}
+    cameras: dict[str, Any] = {key: options.pop(key) for key in ("pixels", "policy_keys") if key in options}
     quadruped, path = task == "quadruped-walk", next(args.data.rglob(f"{task}.npz"))
     spec = EnvSpec("benchmarks.scores:upright_quadruped" if quadruped else f"dm_control/{task}", **cameras)
     demos, _ = prepare_demos(path, spec, ReadOptions(action=options.pop("action", None)))
@@ -91,7 +91,8 @@ def filmed_pusht(path: Path) -> Demos:
 def pusht(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Clone PushT from its camera. The figure is the mean of each of 50 episodes' best reward."""
     demos = filmed_pusht(next(args.data.rglob("pusht.zarr")))
-    curves = copt.train(PUSHT, demos, **_training(args) | {"method": "bc"}, eval_episodes=50).evaluations
+    options: dict[str, Any] = _training(args) | {"method": "bc", "eval_episodes": 50}
+    curves = copt.train(PUSHT, demos, **options).evaluations
     return [{"best_reward": round(point["metrics"]["eval/best_reward"], 3)} for [point] in curves]
 
 

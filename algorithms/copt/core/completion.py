@@ -18,6 +18,8 @@ LABELLED_AT_ONCE = 8192
 class Completion(nn.Module):
     """From the recorded columns round a step, to the action that led to it and the columns that are missing."""
 
+    columns: Tensor
+
     def __init__(self, runs: int, architecture: Architecture) -> None:
         super().__init__()
         self.view = replace(architecture, history=1, absorbing=False, full_state=False).present()

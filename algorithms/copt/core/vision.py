@@ -59,7 +59,7 @@ class Camera(nn.Module):
         self.summary = nn.Sequential(*mlp(runs, self.waves.count * width, hidden, features, normed=1))
         self.scale = Standardiser(runs, features * lags)
         self.motion = nn.Sequential(*mlp(runs, (OUTLINE + features) * lags, hidden, features, depth=1) * (lags > 1))
-        self.coarse = Waves(*sides, isqrt(OUTLINE))
+        self.coarse = Waves(sides[0], sides[1], isqrt(OUTLINE))
         calibrated = {
             "background": (1, image.width),
             "gain": (1, 1),

@@ -202,7 +202,8 @@ class Plan:
         lacking = self.architecture.columns_of(self.demos.missing)
         held = np.setdiff1d(np.arange(self.spaces.obs_dim), lacking)
         whole = Reference.of(rows_of(self.demos), None, held)
-        return replace(whole, demos=_first_rows(self.demos), held_out=self.held_out and _first_rows(self.held_out))
+        held_out = _first_rows(self.held_out) if self.held_out else None
+        return replace(whole, demos=_first_rows(self.demos), held_out=held_out)
 
     def _expert_starts(self) -> ExpertStarts | None:
         if self.demos is None or not any(run.method.expert_resets for run in self.runs):

@@ -163,7 +163,7 @@ def _arrays_in(data: bytes | mmap.mmap) -> dict[str, np.ndarray]:
         if not is_bulky(array):
             array = array.copy()
         elif isinstance(data, mmap.mmap):
-            mapped = array = array.view(_Mapped)
-            mapped.pages = data
+            mapped: _Mapped = array.view(_Mapped)
+            mapped.pages, array = data, mapped
         arrays[name] = array
     return arrays

@@ -103,13 +103,13 @@ class Recorder:
                 _add_new(run["doubts"], task.demos.doubts)
         if trial.num_demos and task.demos is not None and task.file not in self._datasets:
             profile = {"episodes": task.episodes, "num_rows": int(task.demos.episodes.steps.sum())}
-            self._datasets[task.file] = dataset = {
+            self._datasets[task.file] = {
                 "name": f"{task.task.name} demonstrations",
                 "path": self.out / task.file,
                 "digest": task.digest,
                 "profile": profile | {"mean_return": task.expert_return},
             }
-            self.tracker.dataset(PARENT, **dataset)
+            self.tracker.dataset(PARENT, **self._datasets[task.file])
         self._changed = True
 
     def start(self, trial: TrialPlan) -> None:
