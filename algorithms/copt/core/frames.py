@@ -48,8 +48,10 @@ class FrameStore:
     def images(self, slots: Tensor, *, expert: bool) -> Tensor:
         """[..., pixels], for slots that are all the demonstrations' or all the learners'."""
         if expert:
-            return self.shown[(slots - self.first_shown) % len(self.shown)]
-        return self.seen[(slots - self.first_seen).clamp(min=0)]
+            table, rows = self.shown, (slots - self.first_shown) % len(self.shown)
+        else:
+            table, rows = self.seen, (slots - self.first_seen).clamp(min=0)
+        return table.index_select(0, rows.flatten()).unflatten(0, rows.shape)  # indexing would copy byte by byte
 
     def write(self, slots: np.ndarray, images: np.ndarray) -> None:
         """Store a learner's images, which may be mapped from a file."""
