@@ -108,11 +108,10 @@ def camera_policy():
     """A policy that reads two of its environment's four parts, and an episode of what it reads."""
     env = make_env(seen(policy_keys=("wrist", "joints")))
     policy = random_policy(env.spaces)
-    for name, weight in policy.vision.named_parameters():
-        if name.endswith("gain"):
-            weight.fill_(1 / 64)
-        elif "inputs" in name:
-            weight.fill_(1)
+    for camera in policy.vision.cameras:
+        camera.scale.variance.fill_(1)
+    frames = np.random.default_rng(0).integers(256, size=(1, 50, len(policy.architecture.lags), env.spaces.pixels))
+    policy.vision.calibrate(torch.tensor(frames))
     env.reset(seed=0)
     steps = [env.step(np.float32([0.5, -0.3])) and env.raw_obs for _ in range(7)]
     return policy, [{key: obs[key] for key in ("joints", "wrist")} for obs in steps]
@@ -128,7 +127,7 @@ def test_onnx_takes_raw_frames_and_only_the_policys_parts():
     feed = {key: np.array([[obs[key] for obs in padded[t : t + window]] for t in range(7)]) for key in steps[0]}
     session = onnxruntime.InferenceSession(model)
     [actions] = session.run(None, feed)
-    np.testing.assert_allclose(actions, [policy.act(obs) for obs in steps], atol=1e-5)
+    np.testing.assert_allclose(actions, [policy.act(obs) for obs in steps], atol=1e-5, equal_nan=False)
     assert abs(session.run(None, feed | {"wrist": 255 - feed["wrist"]})[0] - actions).max() > 1e-3
 
 

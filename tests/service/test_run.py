@@ -150,7 +150,7 @@ def test_a_run_writes_its_results_settings_and_mlflow_runs(undisturbed, assert_t
 
 
 def test_piped_output_is_our_own_plain_lines(undisturbed):
-    asides = ("Slider: ", "Waiting for a trial")  # the check's notices, and a slow start on a busy machine
+    asides = ("Slider: ", "Curves: ", "Waiting for a trial")  # notices, the link, and a slow start on a busy machine
     first, *lines = [line for line in undisturbed.printed.splitlines() if not line.startswith(asides)]
     assert first.startswith("it's $(here); [bold]: 1 run in 1 trial of 1 CPU")
     assert all(line.startswith("[") and "Slider-copt-ail-seed0" in line for line in lines[: lines.index("")])

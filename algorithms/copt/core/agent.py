@@ -189,7 +189,7 @@ class Agent:
         ):
             raise InputError("The policy to start from reads other features than this agent. Use its architecture.")
         self.scaling.load_state_dict(policy.scaling.state_dict())
-        _copy_to_each_run(self.nets.policy, policy.actor)
+        _copy_to_each_run(self.nets.policy, dict(policy.actor.named_parameters()))  # but not its exploring noise
         if self.vision:
             for name, ours in self.vision.state_dict().items():
                 ours.copy_(policy.get_submodule("vision").state_dict()[name])
@@ -198,8 +198,8 @@ class Agent:
         if reward is not None and method.reward_networks:
             pairs = [(getattr(self.nets, name), getattr(reward.nets, name, None)) for name in method.reward_networks]
             if type(reward.method) is type(method) and all(_shapes(ours) == _shapes(theirs) for ours, theirs in pairs):
-                for ours, theirs in pairs:
-                    _copy_to_each_run(ours, theirs)
+                for name in method.reward_networks:
+                    _copy_to_each_run(getattr(self.nets, name), getattr(reward.nets, name).state_dict())
             else:
                 self.notices.append("The saved reward is of another method or width, so only the policy was taken.")
         cloning = takewhile(lambda phase: phase.steps[0].name in ("first_vision", "cloning"), self.phases)
@@ -457,9 +457,10 @@ def _shapes(network: Any) -> list[torch.Size]:
     return [weight.shape[1:] for weight in network.parameters()]
 
 
-def _copy_to_each_run(stacked: nn.Module, single: Any) -> None:
-    for ours, theirs in zip(stacked.parameters(), single.parameters(), strict=True):
-        ours.unflatten(0, (-1, len(theirs))).copy_(theirs)
+def _copy_to_each_run(stacked: nn.Module, saved: dict[str, Tensor]) -> None:
+    for name, ours in stacked.state_dict().items():
+        if name in saved:
+            ours.unflatten(0, (-1, len(saved[name]))).copy_(saved[name])
 
 
 def _touched(kernels: Sequence[Kernel]) -> set[int]:

@@ -122,14 +122,18 @@ class Architecture:
         """The widths of the one-hot vectors that make up `Batch.action`; empty for continuous actions."""
         return self.chunk * ((self.spaces.choices,) if self.spaces.choices else self.spaces.branches)
 
-    def present(self, *, derived: bool = True) -> "View":
-        """What the recordings hold of the newest frame, for a network that compares them with the learner's steps."""
-        return self._view([self.history - 1], self._not_compared, derived)
+    def present(self, *, derived: bool = True, outlines: bool = False) -> "View":
+        """What the recordings hold of the newest frame, for a network that compares them with the learner's steps.
+
+        The cameras' outlines are left out. Any unfamiliar movement changes them greatly, so a reward that read them
+        would pay a fallen robot for keeping still.
+        """
+        return self._view([self.history - 1], self._not_compared, derived, outlines)
 
     @property
     def compared(self) -> "View":
         """The same of the whole history."""
-        return self._view(range(self.history), self._not_compared)
+        return self._view(range(self.history), self._not_compared, outlines=False)
 
     @property
     def _not_compared(self) -> tuple[str, ...]:
@@ -154,10 +158,12 @@ class Architecture:
         }
         return [column for name, span in spans.items() if name in names for column in range(span.start, span.stop)]
 
-    def _view(self, frames: Iterable[int], without: Iterable[str], derived: bool = True) -> "View":
+    def _view(self, frames: Iterable[int], without: Iterable[str], derived: bool = True, outlines: bool = True) -> "View":
         sources: list[tuple[int, ...]] = [(column,) for column in range(self.columns)]
         sources += [*self.differences, *[(angle,) for angle in self.angles] * 2] if derived else []
         excluded = set(self.columns_of(without))
+        for image in () if outlines else self.spaces.images:
+            excluded.update(self.columns_of([image.name])[: OUTLINE * len(self.lags)])
         kept = [column for column, source in enumerate(sources) if excluded.isdisjoint(source)]
         columns = [frame * self.frame + column for frame in frames for column in kept]
         return View.of(columns + [self.features - 1] * self.absorbing)

@@ -22,7 +22,7 @@ class Completion(nn.Module):
 
     def __init__(self, runs: int, architecture: Architecture) -> None:
         super().__init__()
-        self.view = replace(architecture, history=1, absorbing=False, full_state=False).present()
+        self.view = replace(architecture, history=1, absorbing=False, full_state=False).present(outlines=True)
         self.missing = architecture.columns_of(architecture.missing)
         self.action_width = architecture.spaces.action_dim * architecture.actionless
         self.actions = ActionScaling(replace(architecture, chunk=1, anchors=()))
