@@ -72,6 +72,8 @@ class Replica:
 
     rank: int
     average: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    broadcast: Callable[[Tensor], object]
+    """Overwrites a tensor with the first learner's."""
 
 
 class SavedReward(Protocol):
@@ -164,6 +166,12 @@ class Agent:
         cameras = method.camera_pretraining(self.nets.architecture) if method.needs_demos else []
         return [*cameras, *method.pretraining()]
 
+    def _agree(self) -> None:
+        """Landmarks and running statistics follow a learner's own draws, and not the shared gradients."""
+        if self.replica:
+            for tensor in self.nets.state_dict().values():
+                self.replica.broadcast(tensor)
+
     def _describe(self) -> None:
         if self.vision and self.nets.architecture.clonable:
             self.replay.describe(self.vision)
@@ -221,6 +229,7 @@ class Agent:
                     if index not in self._phase_loops:
                         self._phase_loops = {index: self._phase_loop(index)}
                     self._phase_loops[index].run(done // period, -(-count // period))
+                self._agree()
                 self.counts["pretrain_updates"] += count
                 if done + count == phase.count:
                     phase.then(self.nets)
@@ -259,6 +268,7 @@ class Agent:
                 if index not in self._refit_loops:
                     self._refit_loops[index] = self._refit_loop(index)
                 self._refit_loops[index].run(done, count)
+                self._agree()
                 refit.then(self.nets, self.replay)
             counts[f"{name}_updates"], counts[f"{name}_at"] = done + count, now
         while due and not self._phases_done:
@@ -284,6 +294,7 @@ class Agent:
         if blocks > 0:
             with fast_maths(one_thread=self.one_thread):
                 self._update_loop.run(self.counts["updates"] // self.period, blocks)
+            self._agree()
             self.counts["updates"] += blocks * self.period
 
     def _phase_loop(self, index: int) -> Loop:

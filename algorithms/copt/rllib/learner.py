@@ -40,7 +40,9 @@ class ImitationLearner(TorchLearner):
         """Allocate the agent. The demonstrations come this way, not in the config that every runner gets too."""
         if self.config.threads:
             torch.set_num_threads(self.config.threads)
-        replica = Replica(dist.get_rank(), average_over_learners) if self.config.num_learners > 1 else None
+        replica = None
+        if self.config.num_learners > 1:
+            replica = Replica(dist.get_rank(), average_over_learners, lambda tensor: dist.broadcast(tensor, 0))
         module: Any = self.module[DEFAULT_MODULE_ID].unwrapped()
         self.agent = plan.agent(torch.device(self.device), module.nets, replica)
         module.scaling = self.agent.scaling
