@@ -1,6 +1,7 @@
 """How much sooner eight runners reach a score of 0.9 than one, on a simulator that sleeps 10 ms a step.
 
-The task is Pendulum, where cloning alone fails. The policy is scored outside the clock, on a copy that does not sleep.
+The task is Pendulum from three demonstrations, which are too few for cloning alone. The policy is scored outside the
+clock, on a copy that does not sleep.
 """
 
 import os
@@ -36,7 +37,7 @@ def time_to_target(runners: int, seed: int, budget: int = BUDGET) -> dict[str, A
     """`start_up_s` covers starting the runners, pretraining, compiling and the first round; `training_s` the rest."""
     from copt.rllib import ImitationConfig
 
-    demos, expert_return = record_demos(swing_up, EnvSpec("Pendulum-v1"), 10), mean_return(swing_up)
+    demos, expert_return = record_demos(swing_up, EnvSpec("Pendulum-v1"), 3), mean_return(swing_up)
     started = time.perf_counter()
     config: Any = ImitationConfig()  # RLlib takes fractions of a CPU, though its annotations say int
     algorithm = (
