@@ -25,7 +25,7 @@ from copt_service.jobs import Jobs
 from copt_service.serving.network import LOCALHOST, usable_port
 from copt_service.tracking import open_client
 
-KEY = "key-to-the-simulator"
+KEY = "key-of-this-module"  # the jobs of other modules leave theirs in the same cache
 PASSED = "a-token-from-the-client"
 NAME = """it's "$(touch pwned)"; `touch pwned` & <b>bold</b> ${HOME}"""
 
