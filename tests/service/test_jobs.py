@@ -25,7 +25,7 @@ from copt_service.jobs import Jobs
 from copt_service.serving.network import LOCALHOST, usable_port
 from copt_service.tracking import open_client
 
-KEY = "key-of-this-module"  # the jobs of other modules leave theirs in the same cache
+KEY = "key-to-the-simulator"
 PASSED = "a-token-from-the-client"
 NAME = """it's "$(touch pwned)"; `touch pwned` & <b>bold</b> ${HOME}"""
 
@@ -59,6 +59,8 @@ def job(machines, service, slider):
         small = {"width": 16, "batch_size": 16, "pretrain_steps": 1}
         start = train(spec, file.with_name("demos.npz"), hyperparameters=small, env_steps=0, compile=False).policy()
     start.save(file.with_name("start"))
+    for file in cache_dir("secrets").glob("*.json"):  # of other modules' jobs, in the tests' own cache
+        file.unlink()
     arguments = [f"name={NAME}", f"env.kwargs.api_key={KEY}", "--pass-env=ROBOT_TOKEN", "--address", service.address]
     sent = machines.copt("submit", file, *arguments, ROBOT_TOKEN=PASSED)
     assert sent.returncode == 0, sent.stderr
