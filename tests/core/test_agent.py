@@ -61,7 +61,8 @@ def test_cloning_carries_on_from_a_saved_policy():
     agent = agent_for("bc", seeds=(5,))
     agent.adopt(policy, reward)
     assert agent.pretrain().pretrain_updates == 4
-    assert 0 < (agent.nets.policy.layers[0].weight - policy.actor.layers[0].weight).abs().max() < 4 * agent.method.pretrain_rate
+    moved = (agent.nets.policy.layers[0].weight - policy.actor.layers[0].weight).abs().max()
+    assert 0 < moved < 4 * agent.method.pretrain_rate
 
 
 def test_another_methods_reward_is_left_out_with_a_notice():

@@ -158,7 +158,9 @@ class Architecture:
         }
         return [column for name, span in spans.items() if name in names for column in range(span.start, span.stop)]
 
-    def _view(self, frames: Iterable[int], without: Iterable[str], derived: bool = True, outlines: bool = True) -> "View":
+    def _view(
+        self, frames: Iterable[int], without: Iterable[str], derived: bool = True, outlines: bool = True
+    ) -> "View":
         sources: list[tuple[int, ...]] = [(column,) for column in range(self.columns)]
         sources += [*self.differences, *[(angle,) for angle in self.angles] * 2] if derived else []
         excluded = set(self.columns_of(without))
