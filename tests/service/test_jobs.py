@@ -59,8 +59,8 @@ def job(machines, service, slider):
         small = {"width": 16, "batch_size": 16, "pretrain_steps": 1}
         start = train(spec, file.with_name("demos.npz"), hyperparameters=small, env_steps=0, compile=False).policy()
     start.save(file.with_name("start"))
-    for file in cache_dir("secrets").glob("*.json"):  # of other modules' jobs, in the tests' own cache
-        file.unlink()
+    for secret in cache_dir("secrets").glob("*.json"):  # of other modules' jobs, in the tests' own cache
+        secret.unlink()
     arguments = [f"name={NAME}", f"env.kwargs.api_key={KEY}", "--pass-env=ROBOT_TOKEN", "--address", service.address]
     sent = machines.copt("submit", file, *arguments, ROBOT_TOKEN=PASSED)
     assert sent.returncode == 0, sent.stderr

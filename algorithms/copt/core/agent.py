@@ -199,8 +199,7 @@ class Agent:
         self.scaling.load_state_dict(policy.scaling.state_dict())
         _copy_to_each_run(self.nets.policy, dict(policy.actor.named_parameters()))  # but not its exploring noise
         if self.vision:
-            for name, ours in self.vision.state_dict().items():
-                ours.copy_(policy.get_submodule("vision").state_dict()[name])
+            _copy_to_each_run(self.vision, policy.get_submodule("vision").state_dict())
             self.replay.describe(self.vision)
         self.method.after_adopting(self.nets)
         if reward is not None and method.reward_networks:
